@@ -1,0 +1,56 @@
+"""What every artefact says about itself."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from deploy_rcnn.config import ModelConfig, Size
+from deploy_rcnn.errors import UserError
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+METADATA_KEY = "deploy_rcnn"  # in a safetensors header, and in an ONNX file's metadata_props
+
+
+@dataclass(frozen=True)
+class Description:
+    config: ModelConfig
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]  # the training data's own id for each class
+    usual_size: Size | None = None  # the input size that most training images had
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        if not self.classes or not all(self.classes):
+            raise UserError("Every class needs a name.")
+        if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
+            raise UserError(f"Two classes are named '{repeated[0]}'.")
+
+    @property
+    def levels(self) -> int:
+        return len(self.config.anchor_sizes)
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+def parse_stored(text: str | bytes | None, kind: type[T], source: Path) -> T:
+    """Read a JSON document of ours that came out of the file `source`."""
+    if text is None:
+        raise UserError(f"{source} was not written by deploy-rcnn: it holds no description of its model.")
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version <= FORMAT_VERSION:
+            return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeError, UserError) as error:
+        raise UserError(f"The description in {source} is damaged: {error}") from error
+    raise UserError(f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")

@@ -1,0 +1,1 @@
+"""The Faster R-CNN in PyTorch, its checkpoint file, and its backend."""

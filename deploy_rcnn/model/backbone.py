@@ -1,0 +1,62 @@
+"""The backbone, from timm, and the feature pyramid on top of it."""
+
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from deploy_rcnn.config import ModelConfig
+from deploy_rcnn.errors import UserError
+
+
+def make_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> Any:
+    """A timm model that returns its last feature map at each of `strides`."""
+    if not timm.is_model(name):  # also keeps a checkpoint from naming a hub repository or a folder
+        raise UserError(f"timm has no model named '{name}'. `timm.list_models()` gives the names.")
+    try:
+        with torch.device("meta"):
+            offered = timm.create_model(name, features_only=True).feature_info.reduction()  # type: ignore
+    except RuntimeError as error:
+        raise UserError(f"The timm model '{name}' cannot be a backbone: {error}") from error
+    index = {stride: position for position, stride in enumerate(offered)}
+    if not set(strides) <= set(index):
+        raise UserError(f"'{name}' has feature maps at strides {offered}, and the pyramid needs {list(strides)}.")
+    try:
+        return timm.create_model(name, pretrained, features_only=True, out_indices=[index[s] for s in strides])
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot get the ImageNet weights of '{name}' from huggingface.co: {error} "
+            "With no network, copy them into the Hugging Face cache, or train `--model tiny` from scratch."
+        ) from error
+
+
+def pixel_statistics(name: str) -> tuple[Any, Any]:
+    """The mean and deviation, on a scale of 255, that a timm model was trained with."""
+    settings = timm.get_pretrained_cfg(name)
+    assert settings is not None
+    return tuple(255 * value for value in settings.mean), tuple(255 * value for value in settings.std)
+
+
+class FeaturePyramid(nn.Module):
+    def __init__(self, channels: list[int], config: ModelConfig) -> None:
+        super().__init__()
+        width = config.pyramid_width
+        self.laterals = nn.ModuleList(nn.Conv2d(depth, width, 1) for depth in channels)
+        self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
+        self.extra_levels = len(config.anchor_sizes) - len(channels)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.kaiming_uniform_(layer.weight, a=1)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """From the backbone's maps to [B, F, h, w] for each level. Both lists go from fine to coarse."""
+        merged = [lateral(features) for lateral, features in zip(self.laterals, maps, strict=True)]
+        for level in reversed(range(len(merged) - 1)):
+            merged[level] = merged[level] + F.interpolate(merged[level + 1], scale_factor=2.0)
+        pyramid = [output(features) for output, features in zip(self.outputs, merged, strict=True)]
+        for _ in range(self.extra_levels):
+            pyramid.append(F.max_pool2d(pyramid[-1], kernel_size=1, stride=2))
+        return pyramid

@@ -1,0 +1,74 @@
+"""The whole detector. Shape letters are in `contract`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deploy_rcnn import contract
+from deploy_rcnn.description import Description
+from deploy_rcnn.model.backbone import FeaturePyramid, make_backbone
+from deploy_rcnn.model.box_head import BoxHead, HeadOutputs
+from deploy_rcnn.model.rpn import Proposals, RegionProposalNetwork, RpnOutputs
+
+
+class Outputs(NamedTuple):
+    pyramid: list[Tensor]
+    rpn: RpnOutputs
+    head: HeadOutputs
+    detections: tuple[Tensor, ...]  # in the order of `contract.OUTPUTS`; empty in training
+
+    def named(self) -> dict[str, Tensor]:
+        """The outputs and the stages, under their names in the graph contract."""
+        return {
+            **dict(zip(contract.OUTPUTS, self.detections, strict=True)),
+            **dict(zip(contract.pyramid_names(len(self.pyramid)), self.pyramid, strict=True)),
+            contract.OBJECTNESS: self.rpn.objectness,
+            contract.DELTAS: self.rpn.deltas,
+            contract.PROPOSAL_COUNT: self.rpn.proposals.count,
+            contract.PROPOSALS: self.rpn.proposals.boxes,
+            contract.CROPS: self.head.crops,
+            contract.CLASS_LOGITS: self.head.logits,
+            contract.BOX_DELTAS: self.head.deltas,
+        }
+
+
+class FasterRCNN(nn.Module):
+    """No shape in it depends on the data: an image always has R proposals and K detections, and a count of each."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(self, description: Description, pretrained: bool = False) -> None:
+        super().__init__()
+        self.description = description
+        config = description.config
+        self.backbone = make_backbone(config.backbone, config.strides, pretrained)
+        self.pyramid = FeaturePyramid(self.backbone.feature_info.channels(), config)
+        self.rpn = RegionProposalNetwork(config)
+        self.box_head = BoxHead(config, len(description.classes))
+        self.register_buffer("pixel_mean", torch.tensor(config.pixel_mean), persistent=False)
+        self.register_buffer("pixel_std", torch.tensor(config.pixel_std), persistent=False)
+
+    def forward(
+        self, images: Tensor, image_sizes: Tensor, sample: Callable[[Proposals], Tensor] | None = None
+    ) -> Outputs:
+        """Run both stages.
+
+        Args:
+            images: uint8 RGB [B, H, W, 3], padded at the bottom and right.
+            image_sizes: int32 [B, 2]: height and width before padding.
+            sample: for training, picks the boxes that the box head sees in place of the proposals.
+        """
+        pyramid = self.pyramid(self.backbone(self.normalise(images, image_sizes)))
+        rpn = self.rpn(pyramid, images.shape[1:3], image_sizes)
+        head = self.box_head(pyramid, sample(rpn.proposals) if sample else rpn.proposals.boxes)
+        return Outputs(pyramid, rpn, head, () if sample else self.box_head.detect(head, rpn.proposals, image_sizes))
+
+    def normalise(self, images: Tensor, image_sizes: Tensor) -> Tensor:
+        """[B, 3, H, W], zero outside each image whatever the padding held."""
+        rows = torch.arange(images.shape[1], device=images.device) < image_sizes[:, :1]
+        columns = torch.arange(images.shape[2], device=images.device) < image_sizes[:, 1:]
+        inside = rows[:, :, None, None] & columns[:, None, :, None]
+        return torch.where(inside, (images.float() - self.pixel_mean) / self.pixel_std, 0.0).permute(0, 3, 1, 2)

@@ -1,0 +1,75 @@
+"""The region proposal network. Shape letters are in `contract`."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deploy_rcnn.config import ModelConfig
+from deploy_rcnn.contract import EMPTY
+from deploy_rcnn.ops.anchors import cell_anchors, grid_anchors
+from deploy_rcnn.ops.nms import batched_nms
+from deploy_rcnn.ops.proposals import select_proposals
+
+
+class Proposals(NamedTuple):
+    count: Tensor  # type: ignore[assignment]  # int32 [B, 1]
+    boxes: Tensor  # [B, R, 4]: best first, zero past the count
+
+    @property
+    def real(self) -> Tensor:
+        """bool [B, R]."""
+        return torch.arange(self.boxes.shape[1], device=self.boxes.device) < self.count
+
+
+class RpnOutputs(NamedTuple):
+    anchors: Tensor  # [A, 4], in the order level, row, column, ratio, size
+    objectness: Tensor  # [B, A]
+    deltas: Tensor  # [B, A, 4]
+    proposals: Proposals
+
+
+class RegionProposalNetwork(nn.Module):
+    cells: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.pyramid_width
+        self.trunk = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True))
+        self.objectness = nn.Conv2d(width, config.anchors_per_cell, 1)
+        self.deltas = nn.Conv2d(width, 4 * config.anchors_per_cell, 1)
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
+        cells = torch.stack([cell_anchors(sizes, config.anchor_ratios) for sizes in config.anchor_sizes])
+        self.register_buffer("cells", cells.round() if config.torchvision_anchors else cells, persistent=False)
+
+    def forward(self, pyramid: list[Tensor], input_size: Sequence[int], image_sizes: Tensor) -> RpnOutputs:
+        config, batch = self.config, image_sizes.shape[0]
+        hidden = [self.trunk(features) for features in pyramid]
+        objectness = torch.cat([self.objectness(x).permute(0, 2, 3, 1).reshape(batch, -1) for x in hidden], 1)
+        deltas = torch.cat([self.deltas(x).permute(0, 2, 3, 1).reshape(batch, -1, 4) for x in hidden], 1)
+
+        levels = [self._anchors(level, features.shape[2:], input_size) for level, features in enumerate(pyramid)]
+        anchors = torch.cat(levels)
+        starts = torch.tensor([0, *accumulate(level.shape[0] for level in levels)], dtype=torch.int32)
+        boxes, scores = select_proposals(
+            objectness.detach(),
+            deltas.detach(),
+            anchors,
+            starts.to(anchors.device),
+            image_sizes,
+            config.proposals_per_level * (2 if self.training else 1),
+            config.min_proposal_size,
+        )
+        count, boxes, _, _ = batched_nms(boxes, scores, config.proposal_nms_iou, EMPTY, config.proposals)
+        return RpnOutputs(anchors, objectness, deltas, Proposals(count, boxes))
+
+    def _anchors(self, level: int, grid: Sequence[int], input_size: Sequence[int]) -> Tensor:
+        if self.config.torchvision_anchors:
+            stride = [pixels // cells for pixels, cells in zip(input_size, grid, strict=True)]
+        else:
+            stride = [self.config.strides[0] * 2**level] * 2
+        return grid_anchors(self.cells[level], grid, stride)

@@ -1,0 +1,121 @@
+"""From a picture to the network's input, and from the network's boxes back to the picture."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from deploy_rcnn.config import Resize, Size
+from deploy_rcnn.errors import UserError, require_file
+
+ImageSource = str | os.PathLike | Image.Image | np.ndarray
+
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below a folder, sorted, but for hidden ones and the litter of macOS archives."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def find_images(path: Path) -> list[Path]:
+    """The file itself, or the images below a folder."""
+    if not path.is_dir():
+        require_file(path)
+        return [path]
+    if images := [file for file in visible_files(path) if file.suffix.lower() in IMAGE_SUFFIXES]:
+        return images
+    raise UserError(f"There are no images in {path}.")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    require_file(path)
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, UserError) as error:
+        raise UserError(f"Cannot read the image {path}: {error}") from error
+
+
+def upright_size(path: Path) -> Size:
+    """The size that `load_image` would give, from the file's header."""
+    with _opened(path) as image:
+        # Pillow has already turned a TIFF's size.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if turned else image.size[::-1]
+
+
+def load_image(source: ImageSource) -> Image.Image:
+    """An upright 8-bit RGB picture."""
+    if isinstance(source, np.ndarray):
+        return _from_array(source)
+    if isinstance(source, Image.Image):
+        return _to_rgb(ImageOps.exif_transpose(source))
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"An image is a path, a PIL image or an RGB array, not {type(source).__name__}.")
+    with _opened(Path(source)) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        pixels = np.asarray(image)
+        if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 0xFFFF:
+            raise UserError("Floating-point and 32-bit pixels have no fixed range. Save the image with 8 or 16 bits.")
+        return _from_array(pixels.astype(np.uint16))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
+    if pixels.dtype not in (np.uint8, np.uint16) or not shaped or not pixels.size:
+        raise UserError(f"An image array is uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}.")
+    return _to_rgb(Image.fromarray((pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels))
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A resized image."""
+
+    pixels: NDArray[np.uint8]  # [height, width, 3]
+    original_size: Size
+    input_size: Size  # what it is to be padded to
+
+    def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[N, 4] boxes, from the network's pixels to the original's."""
+        (height, width), (new_height, new_width) = self.original_size, self.pixels.shape[:2]
+        scaled = boxes * np.tile([width / new_width, height / new_height], 2)
+        return np.minimum(scaled, np.tile([width, height], 2)).astype(np.float32)
+
+
+def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = ()) -> Prepared:
+    """Decode and resize. With `input_sizes`, the image goes into the smallest of them that holds it."""
+    image = load_image(source)
+    original = (image.height, image.width)
+    height, width = resize.resized(original)
+    input_size = resize.input_size(original)
+    if input_sizes:
+        holding = [size for size in input_sizes if size[0] >= height and size[1] >= width]
+        input_size = min(holding, key=lambda size: size[0] * size[1])
+    return Prepared(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)), original, input_size)
+
+
+def pad_batch(images: Sequence[NDArray[np.uint8]], size: Size) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
+    """The two inputs of the graph contract."""
+    batch = np.zeros((len(images), *size, 3), np.uint8)
+    for slot, image in zip(batch, images, strict=True):
+        slot[: image.shape[0], : image.shape[1]] = image
+    return batch, np.array([image.shape[:2] for image in images], np.int32)

@@ -1,0 +1,19 @@
+"""How long jobs tell their caller where they are. Remarks go to the `deploy_rcnn` logger."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Progress = Callable[[str, float], None]
+"""Called with a task's name and the share of it that is done. A share of 1 ends the task."""
+
+
+def silent(task: str, done: float) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def tracked(items: Iterable[T], total: int, task: str, progress: Progress) -> Iterator[T]:
+    for done, item in enumerate(items, start=1):
+        progress(task, done / total)
+        yield item

@@ -1,0 +1,1 @@
+"""Running a model: the backend interface, ONNX Runtime and TensorRT behind it, and the pipeline in front."""

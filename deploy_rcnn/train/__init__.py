@@ -1,0 +1,1 @@
+"""Training: batches, targets, losses and the loop."""

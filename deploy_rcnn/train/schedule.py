@@ -1,0 +1,39 @@
+"""How long training runs, when it validates, and its learning rate on the way."""
+
+import math
+import time
+from dataclasses import dataclass
+
+WARMUP = 0.03
+VALIDATIONS = (0.1, 0.3, 0.5, 0.7, 0.85)  # as shares of the run; there is one more at the end
+
+
+@dataclass
+class Schedule:
+    """A run of `steps` steps, or else one whose last validation ends at `deadline`, on `time.monotonic`'s clock."""
+
+    steps: int | None = None
+    deadline: float = math.inf
+    validation_seconds: float = 0.0
+    step: int = 0
+    done: float = 0.0  # the share of the run
+
+    def advance(self, step_seconds: float) -> None:
+        self.step += 1
+        if self.steps is not None:
+            self.done = self.step / self.steps
+            return
+        # This step's part of the time that was left; so validation, which takes no steps, does not skip any rates.
+        left = self.deadline - self.validation_seconds - time.monotonic()
+        self.done = 1.0 if left < step_seconds / 2 else 1 - (1 - self.done) * left / (left + step_seconds)
+
+    @property
+    def learning_rate_factor(self) -> float:
+        """A linear warm-up, and a cosine down to zero."""
+        return min(1, 0.01 + self.done / WARMUP) * (1 + math.cos(math.pi * self.done)) / 2
+
+    def validation_is_due(self, last_validated: float) -> bool:
+        if self.done >= 1:
+            return True
+        affordable = self.deadline - time.monotonic() > 5 * self.validation_seconds
+        return affordable and any(last_validated < share <= self.done for share in VALIDATIONS)
