@@ -8,8 +8,6 @@ Shape letters, here and everywhere:
 A box is x1, y1, x2, y2 in pixels.
 """
 
-import math
-
 IMAGES = "images"  # uint8 [B, H, W, 3]
 IMAGE_SIZES = "image_sizes"  # int32 [B, 2]
 INPUTS = (IMAGES, IMAGE_SIZES)
@@ -34,12 +32,6 @@ OP_DOMAIN = "deploy_rcnn"
 SELECT_PROPOSALS = "SelectProposals"
 BATCHED_NMS = "BatchedNms"
 ROI_ALIGN = "MultiLevelRoiAlign"
-
-EMPTY = -3.4028234663852886e38
-"""The score of a slot that holds no box: the lowest finite float32."""
-
-MAX_LOG_SCALE = math.log(1000 / 16)
-"""The clamp on the width and height deltas."""
 
 
 def pyramid_names(levels: int) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
-from deploy_rcnn.contract import EMPTY
+from rcnn_plugins import EMPTY
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.ops.boxes import clip, decode, large_enough
 from deploy_rcnn.ops.nms import batched_nms

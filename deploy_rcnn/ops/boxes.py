@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deploy_rcnn.contract import MAX_LOG_SCALE
+from rcnn_plugins import MAX_LOG_SCALE
 
 UNIT_WEIGHTS = (1.0, 1.0, 1.0, 1.0)
 

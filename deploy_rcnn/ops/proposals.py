@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from deploy_rcnn.contract import EMPTY
+from rcnn_plugins import EMPTY
 from deploy_rcnn.ops.boxes import clip, decode, large_enough
 
 

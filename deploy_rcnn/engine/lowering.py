@@ -1,0 +1,70 @@
+"""The two ways to turn the detection nodes into something that TensorRT runs well. Both are exact."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import onnx
+
+from deploy_rcnn import contract
+from deploy_rcnn.config import Size
+from deploy_rcnn.errors import require
+from deploy_rcnn.graph.builder import Builder, Value
+from deploy_rcnn.graph.nms import static_nms
+from deploy_rcnn.graph.nodes import Body, replace_nodes
+from deploy_rcnn.graph.proposals import select_proposals
+from deploy_rcnn.graph.roi_align import static_roi_align
+from rcnn_plugins import NAMESPACE
+from rcnn_plugins.plugin import Plugin
+
+PLUGINS, PLUGIN_FREE = "plugins", "plugin-free"
+LOWERINGS = (PLUGINS, PLUGIN_FREE)
+
+_STATIC_BODIES: dict[str, Body] = {
+    contract.SELECT_PROPOSALS: select_proposals,
+    contract.BATCHED_NMS: static_nms,
+    contract.ROI_ALIGN: static_roi_align,
+}
+
+
+def lower(model: onnx.ModelProto, lowering: str, capability: int = 75) -> onnx.ModelProto:
+    """A lowered copy. Plugins are compiled for `capability`, and the default runs on any GPU that they support."""
+    lowered = onnx.ModelProto()
+    lowered.CopyFrom(model)
+    replace_nodes(lowered, _plugin_bodies(capability) if lowering == PLUGINS else _STATIC_BODIES)
+    return lowered
+
+
+def fix_inputs(model: onnx.ModelProto, batch: int, sizes: Sequence[Size]) -> None:
+    """Make the batch static, and the height and width too if there is only one size."""
+    images, image_sizes = (tensor.type.tensor_type.shape.dim for tensor in model.graph.input)
+    images[0].dim_value = image_sizes[0].dim_value = batch
+    if len(sizes) == 1:
+        images[1].dim_value, images[2].dim_value = sizes[0]
+
+
+def _plugin_bodies(capability: int) -> dict[str, Body]:
+    require("triton", "The plugin lowering", "pip install triton")
+    from rcnn_plugins import nms, proposals, roi_align
+
+    def add_node(g: Builder, plugin: Plugin, *inputs: Value, **settings: Any) -> list[Value]:
+        return g.node(
+            plugin.name,
+            *inputs,
+            outputs=plugin.outputs,
+            domain=contract.OP_DOMAIN,
+            plugin_namespace=NAMESPACE,
+            aot=1,
+            settings=json.dumps(settings),
+            capability=capability,
+        )
+
+    def body(chain: Body) -> Body:
+        return lambda g, *inputs, **attributes: chain(partial(add_node, g), *inputs, **attributes)
+
+    return {
+        contract.SELECT_PROPOSALS: body(proposals.select_proposals),
+        contract.BATCHED_NMS: body(nms.batched_nms),
+        contract.ROI_ALIGN: body(roi_align.roi_align),
+    }

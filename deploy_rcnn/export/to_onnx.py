@@ -1,0 +1,90 @@
+"""Export through `torch.export`, with the graph contract and the model's description."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from deploy_rcnn import contract
+from deploy_rcnn.config import PAD_MULTIPLE
+from deploy_rcnn.description import METADATA_KEY
+from deploy_rcnn.export.symbolic import decompositions
+from deploy_rcnn.graph.nodes import add_functions
+from deploy_rcnn.model.faster_rcnn import FasterRCNN
+
+IR_VERSION = 10
+
+
+class _Flat(nn.Module):
+    """The model, returning the tensors called `names` as a tuple."""
+
+    def __init__(self, model: FasterRCNN, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[Tensor, ...]:
+        tensors = self.model(images, image_sizes).named()
+        return tuple(tensors[name] for name in self.names)
+
+
+def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
+    """Export a model that is on the CPU."""
+    description = model.description
+    fixed = description.config.resize.fixed
+    names = [*contract.OUTPUTS, *contract.stage_names(description.levels)]
+    size = fixed or (7 * PAD_MULTIPLE, 9 * PAD_MULTIPLE)
+    example = (torch.zeros((2, *size, 3), dtype=torch.uint8), torch.tensor([size] * 2, dtype=torch.int32))
+    batch = torch.export.Dim("batch")
+    sides = {} if fixed else {axis: PAD_MULTIPLE * torch.export.Dim(name) for axis, name in ((1, "rows"), (2, "cols"))}
+    with torch.no_grad(), _quiet():
+        program = torch.export.export(
+            _Flat(model, names).eval(),
+            example,
+            dynamic_shapes=({0: batch, **sides}, {0: batch}),
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        exported: Any = torch.onnx.export(
+            program.run_decompositions(decompositions()),
+            input_names=contract.INPUTS,
+            output_names=names,
+            opset_version=contract.OPSET,
+            verbose=False,
+        )
+    shape = exported.model.graph.inputs[0].shape
+    exported.rename_axes({shape[axis]: ("batch", "height", "width")[axis] for axis in (0, *sides)})
+    proto = exported.model_proto
+
+    # The stages were outputs only to get their names.
+    proto.graph.value_info.extend(proto.graph.output[len(contract.OUTPUTS) :])
+    del proto.graph.output[len(contract.OUTPUTS) :]
+    _drop_tracing_notes(proto.graph)
+    add_functions(proto)
+    proto.ir_version, proto.producer_name = IR_VERSION, "deploy-rcnn"
+    onnx.helper.set_model_props(proto, {METADATA_KEY: description.to_json()})
+    onnx.checker.check_model(proto, full_check=True)
+    return proto
+
+
+def _drop_tracing_notes(graph: onnx.GraphProto) -> None:
+    """They hold stack traces, and so the paths of the exporting machine."""
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about PyTorch's own internals, which users can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)

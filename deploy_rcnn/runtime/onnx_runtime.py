@@ -1,0 +1,60 @@
+"""The ONNX Runtime backend."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from deploy_rcnn import contract
+from deploy_rcnn.description import Description
+from deploy_rcnn.errors import UserError
+from deploy_rcnn.runtime.backend import Arrays, Backend
+from deploy_rcnn.runtime.cuda import find_gpu
+from deploy_rcnn.runtime.onnx_file import expose, read_onnx
+
+log = logging.getLogger(__name__)
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+class OnnxBackend(Backend):
+    def __init__(self, path: Path, device: str | None = None, stages: bool = False) -> None:
+        """With no `device`, it takes CUDA where that works."""
+        model, description = read_onnx(path)
+        on_gpu = device != "cpu" and find_gpu() is not None and CUDA in onnxruntime.get_available_providers()
+        try:
+            self.session = _open(model, description, stages, on_gpu)
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            raise UserError(f"ONNX Runtime cannot load {path}: {error}") from error
+        # Asked for CUDA when it cannot have it, ONNX Runtime only logs, and takes the CPU.
+        working = CUDA in self.session.get_providers()
+        if device == "cuda" and not working:
+            raise UserError("ONNX Runtime cannot use a GPU here. Use --device cpu, or run `deploy-rcnn doctor`.")
+        if on_gpu and not working:
+            log.warning("ONNX Runtime cannot use this machine's GPU, so %s runs on the CPU.", path)
+        super().__init__(description, stages, batch_size=4 if working else 1)
+
+    def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
+        outputs = self.session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def close(self) -> None:
+        self.session = None
+
+
+def _open(model: onnx.ModelProto, description: Description, stages: bool, on_gpu: bool) -> onnxruntime.InferenceSession:
+    if stages:
+        expose(model, contract.stage_names(description.levels))
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores decode images
+    providers: list = [CPU]
+    if on_gpu:
+        onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
+        providers.insert(0, (CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    session.disable_fallback()  # or an error on the GPU would move the model to the CPU
+    return session

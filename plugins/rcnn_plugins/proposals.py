@@ -1,0 +1,69 @@
+"""The plugins of proposal selection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rcnn_plugins import EMPTY, MAX_LOG_SCALE
+from rcnn_plugins import proposals_kernels as kernels
+from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_two
+
+RANK_ROWS, RANK_COLUMNS = 32, 128
+
+
+def _chunk(top_k: int) -> int:
+    """Any chunk that holds `top_k` is exact. A larger one narrows more in a pass, while it fits in registers."""
+    return 8192 if top_k <= 2048 else max(16384, power_of_two(top_k))
+
+
+def _plan_narrow(*inputs: Spec, top_k: int) -> Launch:
+    (batch, anchors), levels = inputs[0].shape, inputs[-1].shape[0] - 1
+    return Launch(
+        outputs=[Spec((batch, anchors), "i32")] * 2,
+        grid=(ceil_div(anchors, _chunk(top_k)), levels, batch),
+        scalars=[anchors],
+        constants={"TOP_K": top_k, "CHUNK": _chunk(top_k)},
+        warps=16,
+    )
+
+
+def _plan_rank(*inputs: Spec, top_k: int, min_size: float) -> Launch:
+    (batch, anchors), levels, chunk = inputs[0].shape, inputs[-2].shape[0] - 1, _chunk(top_k)
+    most_survivors = ceil_div(ceil_div(anchors, chunk) * top_k, chunk) * top_k
+    return Launch(
+        outputs=[Spec((batch, levels, top_k, 4), "fp32"), Spec((batch, levels, top_k), "fp32")],
+        grid=(ceil_div(most_survivors, RANK_ROWS), levels, batch),
+        scalars=[anchors],
+        constants={
+            "TOP_K": top_k,
+            "CHUNK": chunk,
+            "MIN_SIZE": min_size,
+            "MAX_LOG_SCALE": MAX_LOG_SCALE,
+            "EMPTY": EMPTY,
+            "ROWS": RANK_ROWS,
+            "COLUMNS": RANK_COLUMNS,
+        },
+    )
+
+
+NARROW_LOGITS = Plugin("RcnnNarrowLogits", kernels.narrow_logits, _plan_narrow, inputs=2, outputs=2)
+NARROW_KEYS = Plugin("RcnnNarrowKeys", kernels.narrow_keys, _plan_narrow, inputs=3, outputs=2)
+RANK_AND_DECODE = Plugin("RcnnRankAndDecode", kernels.rank_and_decode, _plan_rank, inputs=7, outputs=2)
+PLUGINS = (NARROW_LOGITS, NARROW_KEYS, RANK_AND_DECODE)
+
+
+def select_proposals(
+    run: Run,
+    objectness: Any,
+    deltas: Any,
+    anchors: Any,
+    level_starts: Any,
+    image_sizes: Any,
+    *,
+    top_k: int,
+    min_size: float,
+) -> Sequence[Any]:
+    """Boxes [B, L, top_k, 4] and logits [B, L, top_k]. Logits and deltas may come in FP16."""
+    survivors = run(NARROW_LOGITS, objectness, level_starts, top_k=top_k)
+    survivors = run(NARROW_KEYS, *survivors, level_starts, top_k=top_k)
+    inputs = (*survivors, objectness, deltas, anchors, level_starts, image_sizes)
+    return run(RANK_AND_DECODE, *inputs, top_k=top_k, min_size=min_size)

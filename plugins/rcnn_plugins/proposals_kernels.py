@@ -1,0 +1,125 @@
+"""Proposal selection, with no full sort.
+
+Two narrowing passes cut each level into chunks and keep each chunk's best TOP_K, in their old order. The few that
+are left are ranked by counting, and only the winners are decoded. A level's survivors lie at the front of its own
+range of a [B, A] buffer. The grid is (chunk or block, level, image) throughout.
+"""
+
+import triton
+import triton.language as tl
+
+from rcnn_plugins.ranking_kernels import rank_among
+
+LOWEST_KEY = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def level_range(level_starts, anchor_count):
+    """This program's level: its offset in a [B, A] tensor, and its length."""
+    start = tl.load(level_starts + tl.program_id(1))
+    return tl.program_id(2) * anchor_count + start, tl.load(level_starts + tl.program_id(1) + 1) - start
+
+
+@triton.jit
+def survivors_of(length, TOP_K: tl.constexpr, CHUNK: tl.constexpr):
+    return length // CHUNK * TOP_K + tl.minimum(length % CHUNK, TOP_K)
+
+
+@triton.jit
+def keep_best(keys, indices, inside, kept_keys, kept_indices, TOP_K: tl.constexpr):
+    """Store a chunk's best TOP_K. The TOP_K-th key is found bit by bit, in registers."""
+    keys = tl.where(inside, keys, LOWEST_KEY)
+    cut = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= TOP_K, 0, LOWEST_KEY)
+    for step in range(31):
+        trial = cut | (0x40000000 >> step)
+        cut = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= TOP_K, trial, cut)
+    above, tied = keys > cut, inside & (keys == cut)
+    room = TOP_K - tl.sum(above.to(tl.int32))
+    keep = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
+    slots = tl.program_id(0) * TOP_K + tl.cumsum(keep.to(tl.int32), 0) - 1
+    tl.store(kept_keys + slots, keys, keep)
+    tl.store(kept_indices + slots, indices, keep)
+
+
+@triton.jit
+def narrow_logits(
+    objectness, level_starts, anchor_count, kept_keys, kept_indices, TOP_K: tl.constexpr, CHUNK: tl.constexpr
+):
+    offset, length = level_range(level_starts, anchor_count)
+    if tl.program_id(0) * CHUNK < length:
+        positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+        logits = tl.load(objectness + offset + positions, positions < length, other=0).to(tl.float32)
+        bits = tl.where(logits == 0, 0, logits.to(tl.int32, bitcast=True))  # -0 ties with 0
+        keys = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # integers in the order of the floats
+        keep_best(keys, positions, positions < length, kept_keys + offset, kept_indices + offset, TOP_K)
+
+
+@triton.jit
+def narrow_keys(
+    keys, indices, level_starts, anchor_count, kept_keys, kept_indices, TOP_K: tl.constexpr, CHUNK: tl.constexpr
+):
+    offset, length = level_range(level_starts, anchor_count)
+    length = survivors_of(length, TOP_K, CHUNK)
+    if tl.program_id(0) * CHUNK < length:
+        positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+        inside = positions < length
+        own_keys = tl.load(keys + offset + positions, inside, other=0)
+        own_indices = tl.load(indices + offset + positions, inside, other=0)
+        keep_best(own_keys, own_indices, inside, kept_keys + offset, kept_indices + offset, TOP_K)
+
+
+@triton.jit
+def decode_axis(deltas, anchors, limit, wanted, MAX_LOG_SCALE: tl.constexpr):
+    """The two clipped edges along one axis. The pointers are at that axis's first value."""
+    low = tl.load(anchors, wanted, other=0)
+    size = tl.load(anchors + 2, wanted, other=0) - low
+    centre = tl.load(deltas, wanted, other=0).to(tl.float32) * size + (low + 0.5 * size)
+    growth = tl.minimum(tl.load(deltas + 2, wanted, other=0).to(tl.float32), MAX_LOG_SCALE)
+    half = 0.5 * (tl.exp(growth) * size)
+    limit = limit.to(tl.float32)
+    return tl.minimum(tl.maximum(centre - half, 0.0), limit), tl.minimum(tl.maximum(centre + half, 0.0), limit)
+
+
+@triton.jit
+def rank_and_decode(
+    keys,
+    indices,
+    objectness,
+    deltas,
+    anchors,
+    level_starts,
+    image_sizes,
+    anchor_count,
+    boxes,
+    scores,
+    TOP_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MIN_SIZE: tl.constexpr,
+    MAX_LOG_SCALE: tl.constexpr,
+    EMPTY: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    level, image = tl.program_id(1), tl.program_id(2)
+    offset, length = level_range(level_starts, anchor_count)
+    length = survivors_of(survivors_of(length, TOP_K, CHUNK), TOP_K, CHUNK)
+    if tl.program_id(0) * ROWS < tl.maximum(length, TOP_K):
+        positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        real = positions < length
+        own = tl.load(keys + offset + positions, real, other=0)
+        # Positions past a short level's end keep their place, and write the zero boxes that fill it up.
+        ranks = tl.where(real, rank_among(keys + offset, length, own, positions, ROWS, COLUMNS), positions)
+        wanted = real & (ranks < TOP_K)
+        index = offset + tl.load(indices + offset + positions, wanted, other=0)
+        own_deltas, own_anchors = deltas + 4 * index, anchors + 4 * (index - image * anchor_count)
+        x1, x2 = decode_axis(own_deltas, own_anchors, tl.load(image_sizes + 2 * image + 1), wanted, MAX_LOG_SCALE)
+        y1, y2 = decode_axis(own_deltas + 1, own_anchors + 1, tl.load(image_sizes + 2 * image), wanted, MAX_LOG_SCALE)
+        logits = tl.load(objectness + index, wanted, other=0).to(tl.float32)
+        usable = wanted & (x2 - x1 >= MIN_SIZE) & (y2 - y1 >= MIN_SIZE)
+
+        slots = (image * tl.num_programs(1) + level) * TOP_K + ranks
+        tl.store(scores + slots, tl.where(usable, logits, EMPTY), ranks < TOP_K)
+        tl.store(boxes + 4 * slots, x1, ranks < TOP_K)
+        tl.store(boxes + 4 * slots + 1, y1, ranks < TOP_K)
+        tl.store(boxes + 4 * slots + 2, x2, ranks < TOP_K)
+        tl.store(boxes + 4 * slots + 3, y2, ranks < TOP_K)

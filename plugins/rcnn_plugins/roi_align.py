@@ -1,0 +1,73 @@
+"""The plugin of multi-level ROIAlign."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rcnn_plugins import EMPTY
+from rcnn_plugins import roi_align_kernels as kernels
+from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_two
+
+LEVELS = 4  # a plugin has a fixed number of inputs: a shorter pyramid repeats its last level
+TILE, MAX_TILE_CHANNELS = 2048, 256
+
+
+def _plan(
+    *inputs: Spec,
+    channels: int,
+    strides: list[int],
+    min_areas: list[float],
+    crop_size: int,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Launch:
+    *features, boxes = inputs
+    batch, rows, _ = boxes.shape
+    tile_channels = min(MAX_TILE_CHANNELS, power_of_two(channels))
+    tile_bins = TILE // tile_channels
+    return Launch(
+        outputs=[Spec((batch, rows, crop_size, crop_size, channels), features[0].dtype)],
+        grid=(ceil_div(rows * crop_size**2, tile_bins), ceil_div(channels, tile_channels), batch),
+        scalars=[*(side for level in features for side in level.shape[2:]), rows],
+        constants={
+            **{f"SCALE{level}": 1 / strides[level] for level in range(LEVELS)},
+            **{f"AREA{level}": min_areas[level] for level in range(1, LEVELS)},
+            "CHANNELS": channels,
+            "CROP": crop_size,
+            "SAMPLING": sampling_ratio,
+            "ALIGNED": aligned,
+            "TILE_BINS": tile_bins,
+            "TILE_CHANNELS": tile_channels,
+        },
+    )
+
+
+ROI_ALIGN = Plugin("RcnnRoiAlign", kernels.roi_align, _plan, inputs=LEVELS + 1, outputs=1, channel_last=LEVELS)
+PLUGINS = (ROI_ALIGN,)
+
+
+def roi_align(
+    run: Run,
+    *inputs: Any,
+    strides: Sequence[int],
+    min_areas: Sequence[float],
+    crop_size: int,
+    sampling_ratio: int,
+    aligned: bool,
+) -> Sequence[Any]:
+    """Crops [B, R, P, P, F], from up to four levels [B, F, h, w] in FP32 or FP16, and then FP32 boxes [B, R, 4]."""
+    *features, boxes = inputs
+    channels, spare = features[0].shape[1], LEVELS - len(features)
+    if spare < 0 or channels % 8:  # TensorRT would pad FP16 channels to a multiple of 8
+        raise ValueError(f"ROIAlign takes up to {LEVELS} levels of 8n channels, not {len(features)} of {channels}.")
+    return run(
+        ROI_ALIGN,
+        *features,
+        *[features[-1]] * spare,
+        boxes,
+        channels=channels,
+        strides=[*strides, *[strides[-1]] * spare],
+        min_areas=[*min_areas, *[-EMPTY] * spare],
+        crop_size=crop_size,
+        sampling_ratio=sampling_ratio,
+        aligned=bool(aligned),
+    )
