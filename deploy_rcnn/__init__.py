@@ -1,1 +1,23 @@
-"""Train a Faster R-CNN, export it to ONNX, build a TensorRT engine, and prove that they agree."""
+"""Train a Faster R-CNN, export it to ONNX, build a TensorRT engine, and prove that they agree.
+
+`Detector` runs a model. Every command is a function in `deploy_rcnn.workflows`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from deploy_rcnn.errors import CheckFailed, UserError
+
+if TYPE_CHECKING:
+    from deploy_rcnn.detections import Detections
+    from deploy_rcnn.detector import Detector
+
+__all__ = ["CheckFailed", "Detections", "Detector", "UserError"]
+
+_LAZY = {"Detections": "detections", "Detector": "detector"}  # so that `--help` does not wait for NumPy
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'deploy_rcnn' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"deploy_rcnn.{_LAZY[name]}"), name)

@@ -1,6 +1,8 @@
 """What defines a model, apart from its weights and classes; and the presets."""
 
 import math
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from deploy_rcnn.errors import UserError
@@ -51,6 +53,9 @@ class Resize:
         """The smallest input that an image of this size can be given in."""
         return self.fixed or padded(self.resized(size))
 
+    def usual_input_size(self, sizes: Iterable[Size]) -> Size:
+        return statistics.mode(map(self.input_size, sizes))
+
     @property
     def covering_sizes(self) -> set[Size]:
         """Input sizes of which one holds any image, wide or upright."""
@@ -63,7 +68,7 @@ class ModelConfig:
     """The defaults are the standard ResNet-50 FPN model. Stored files rely on them: they never change."""
 
     backbone: str = "resnet50.a1_in1k"  # a timm name
-    resize: Resize = Resize()  # noqa: RUF009 (frozen)
+    resize: Resize = Resize()
     pixel_mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     pixel_std: tuple[float, float, float] = (58.395, 57.12, 57.375)
 
@@ -104,6 +109,15 @@ class ModelConfig:
     @property
     def anchors_per_cell(self) -> int:
         return len(self.anchor_sizes[0]) * len(self.anchor_ratios)
+
+    @property
+    def level_areas(self) -> list[float]:
+        """The box area from which ROIAlign reads each level.
+
+        This is the FPN paper's floor(4 + log2(sqrt(area) / 224)), solved for the area: comparing gives every backend
+        the same level, where their logarithms would not. The slack keeps a box of exactly 224 clear of rounding.
+        """
+        return [0.0, *((self.canonical_size * stride / 16 * 2**-1e-6) ** 2 for stride in self.strides[1:])]
 
     def adjusted(
         self,

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from deploy_rcnn.errors import UserError
 
+PathLike = str | os.PathLike
+
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
     """Write every file under a temporary name, and rename them only when all are whole."""
@@ -38,3 +40,7 @@ def check_output(path: Path, suffix: str) -> None:
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)

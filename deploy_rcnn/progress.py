@@ -1,12 +1,13 @@
 """How long jobs tell their caller where they are. Remarks go to the `deploy_rcnn` logger."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
 Progress = Callable[[str, float], None]
-"""Called with a task's name and the share of it that is done. A share of 1 ends the task."""
+"""Called with a task's name and the share of it that is done. A share of 0 is a task of unknown length, and 1 ends it."""
 
 
 def silent(task: str, done: float) -> None:
@@ -17,3 +18,12 @@ def tracked(items: Iterable[T], total: int, task: str, progress: Progress) -> It
     for done, item in enumerate(items, start=1):
         progress(task, done / total)
         yield item
+
+
+@contextmanager
+def step(task: str, progress: Progress) -> Iterator[None]:
+    progress(task, 0)
+    try:
+        yield
+    finally:
+        progress(task, 1)

@@ -105,6 +105,8 @@ def _add_records(found: Annotations, file: Path, document: _Document, split: str
     for image in document.images:
         try:
             path = images.find([image.file_name], file, split)
-            found.records.append(Record(file, path, split, (image.height or 0, image.width or 0), labels[str(image.id)]))
+            found.records.append(
+                Record(file, path, split, (image.height or 0, image.width or 0), labels[str(image.id)])
+            )
         except UserError as error:
             found.problems.append(f"{error} The image is left out.")

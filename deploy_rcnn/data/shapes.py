@@ -23,7 +23,9 @@ def draw_shapes(rng: np.random.Generator, size: Size) -> tuple[Image.Image, list
     for _ in range(rng.integers(2, 8)):
         side = int(rng.uniform(0.15, 0.42) * min(size))
         x, y = int(rng.integers(width - side)), int(rng.integers(height - side))
-        if len(drawn) == 5 or any(x < x2 and x1 < x + side and y < y2 and y1 < y + side for _, (x1, y1, x2, y2) in drawn):
+        if len(drawn) == 5 or any(
+            x < x2 and x1 < x + side and y < y2 and y1 < y + side for _, (x1, y1, x2, y2) in drawn
+        ):
             continue
         label, colour = int(rng.integers(len(SHAPES))), tuple(rng.integers(110, 256, 3).tolist())
         right, bottom = x + side - 1, y + side - 1  # Pillow includes the last pixel

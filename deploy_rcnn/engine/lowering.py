@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -28,20 +29,21 @@ _STATIC_BODIES: dict[str, Body] = {
 }
 
 
-def lower(model: onnx.ModelProto, lowering: str, capability: int = 75) -> onnx.ModelProto:
-    """A lowered copy. Plugins are compiled for `capability`, and the default runs on any GPU that they support."""
-    lowered = onnx.ModelProto()
-    lowered.CopyFrom(model)
-    replace_nodes(lowered, _plugin_bodies(capability) if lowering == PLUGINS else _STATIC_BODIES)
+def lower(model: onnx.ModelProto, lowering: str, capability: int | None = None) -> onnx.ModelProto:
+    """A lowered copy. Plugins are compiled for `capability`, or else for the oldest GPU that they support."""
+    lowered = deepcopy(model)
+    replace_nodes(lowered, _plugin_bodies(capability or 75) if lowering == PLUGINS else _STATIC_BODIES)
     return lowered
 
 
-def fix_inputs(model: onnx.ModelProto, batch: int, sizes: Sequence[Size]) -> None:
-    """Make the batch static, and the height and width too if there is only one size."""
+def with_static_inputs(model: onnx.ModelProto, batch: int, sizes: Sequence[Size]) -> onnx.ModelProto:
+    """A copy with a static batch, and a static height and width too if there is only one size."""
+    model = deepcopy(model)
     images, image_sizes = (tensor.type.tensor_type.shape.dim for tensor in model.graph.input)
     images[0].dim_value = image_sizes[0].dim_value = batch
     if len(sizes) == 1:
         images[1].dim_value, images[2].dim_value = sizes[0]
+    return model
 
 
 def _plugin_bodies(capability: int) -> dict[str, Body]:

@@ -10,7 +10,11 @@ from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
 from deploy_rcnn.ops.roi_align import roi_align
 
-OP_TYPES = {select_proposals: contract.SELECT_PROPOSALS, batched_nms: contract.BATCHED_NMS, roi_align: contract.ROI_ALIGN}
+OP_TYPES = {
+    select_proposals: contract.SELECT_PROPOSALS,
+    batched_nms: contract.BATCHED_NMS,
+    roi_align: contract.ROI_ALIGN,
+}
 
 
 def decompositions() -> dict[Any, Callable]:
@@ -30,6 +34,8 @@ def _as_node(op: Any, op_type: str) -> Callable:
         if isinstance(like, torch.Tensor):
             return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=like.shape, version=1)
         dtypes, shapes = [x.dtype for x in like], [x.shape for x in like]
-        return tuple(torch.onnx.ops.symbolic_multi_out(name, inputs, attributes, dtypes=dtypes, shapes=shapes, version=1))
+        return tuple(
+            torch.onnx.ops.symbolic_multi_out(name, inputs, attributes, dtypes=dtypes, shapes=shapes, version=1)
+        )
 
     return node

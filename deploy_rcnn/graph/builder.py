@@ -114,7 +114,9 @@ class Builder:
         """`going, *state = body(*state)`, until the scalar `going` is false."""
         return self._loop(None, True, lambda _step, _going, *now: body(*now), state)
 
-    def _loop(self, trips: Any, going: Any, body: Callable[..., Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    def _loop(
+        self, trips: Any, going: Any, body: Callable[..., Sequence[Value]], state: Sequence[Value]
+    ) -> list[Value]:
         inputs = [self._fresh() for _ in range(len(state) + 2)]
         outer, self.nodes = self.nodes, []
         outputs = [self.Identity(value) for value in body(*inputs)]

@@ -48,7 +48,7 @@ def static_nms(
 
     def take_chunk(waiting: Value, kept: Value, count: Value) -> list[Value]:
         best, index = g.node("TopK", waiting, [chunk], axis=1, outputs=2)
-        alive = (best > EMPTY).float() * unopposed((slots < count).float(), overlaps(kept.slice(1, 0, -1), index))
+        alive = (best > EMPTY).float() * unopposed((slots < count).float(), overlaps(kept, index))
         table = overlaps(index, index) * earlier
 
         def settle(stays: Value) -> list[Value]:
@@ -57,17 +57,17 @@ def static_nms(
             return [g.Abs(now - stays).max() > 0.0, now]
 
         (stays,) = g.do_while(settle, alive)
-        # `kept` has a spare last column, which takes all that is not wanted.
-        places = g.Where(stays > 0.0, g.Min(count + g.MatMul(stays, earlier), float(max_output)), float(max_output))
-        kept = g.ScatterElements(kept, places.long(), index, axis=1)
+        places = g.Where(stays > 0.0, count + g.MatMul(stays, earlier), -1.0)  # each survivor's row in the output
+        arriving = g.Where(g.Equal(places.unsqueeze(1), slots.unsqueeze(1)), index.int32().unsqueeze(1), np.int32(0))
+        kept = kept + g.ReduceSum(arriving, [2], keepdims=0).long()
         count = count + g.ReduceSum(stays, [1])
         waiting = g.ScatterElements(waiting, index, g.Expand(EMPTY, g.Shape(index)), axis=1)
         unfinished = (count < float(max_output)) & (best.slice(1, -1) > EMPTY)
         return [unfinished.float().max() > 0.0, waiting, kept, count]
 
     waiting = g.Where(scores > score_threshold, scores, EMPTY)
-    _, kept, count = g.do_while(take_chunk, waiting, g.full(0, batch, max_output + 1), g.full(0.0, batch, 1))
-    return _rows(g, boxes, scores, kept.slice(1, 0, max_output), slots < count, size)
+    _, kept, count = g.do_while(take_chunk, waiting, g.full(0, batch, max_output), g.full(0.0, batch, 1))
+    return _rows(g, boxes, scores, kept, slots < count, size)
 
 
 def _iou(g: Builder, a: Value, b: Value) -> Value:

@@ -1,5 +1,7 @@
 """The backbone, from timm, and the feature pyramid on top of it."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -13,8 +15,7 @@ from deploy_rcnn.errors import UserError
 
 def make_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> Any:
     """A timm model that returns its last feature map at each of `strides`."""
-    if not timm.is_model(name):  # also keeps a checkpoint from naming a hub repository or a folder
-        raise UserError(f"timm has no model named '{name}'. `timm.list_models()` gives the names.")
+    _settings(name)
     try:
         with torch.device("meta"):
             offered = timm.create_model(name, features_only=True).feature_info.reduction()  # type: ignore
@@ -32,11 +33,19 @@ def make_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> Any:
         ) from error
 
 
-def pixel_statistics(name: str) -> tuple[Any, Any]:
-    """The mean and deviation, on a scale of 255, that a timm model was trained with."""
-    settings = timm.get_pretrained_cfg(name)
-    assert settings is not None
-    return tuple(255 * value for value in settings.mean), tuple(255 * value for value in settings.std)
+def with_backbone(config: ModelConfig, name: str) -> ModelConfig:
+    """`config` on another timm model, with the pixel statistics that that one was trained with."""
+    settings = _settings(name)
+    mean, std = (tuple(255 * value for value in values) for values in (settings.mean, settings.std))
+    return replace(config, backbone=name, pixel_mean=mean, pixel_std=std)
+
+
+def _settings(name: str) -> Any:
+    """Also keeps a checkpoint from naming a hub repository or a folder."""
+    with suppress(RuntimeError):  # an unknown tag after the dot
+        if timm.is_model(name):
+            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    raise UserError(f"timm has no model named '{name}'. `timm.list_models(pretrained=True)` gives the names.")
 
 
 class FeaturePyramid(nn.Module):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
-from rcnn_plugins import EMPTY
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.ops.boxes import clip, decode, large_enough
 from deploy_rcnn.ops.nms import batched_nms
-from deploy_rcnn.ops.roi_align import differentiable_roi_align, level_areas, roi_align
+from deploy_rcnn.ops.roi_align import differentiable_roi_align, roi_align
+from rcnn_plugins import EMPTY
 
 
 class HeadOutputs(NamedTuple):
@@ -42,7 +42,7 @@ class BoxHead(nn.Module):
             pyramid[: len(config.strides)],
             boxes,
             list(config.strides),
-            level_areas(config.strides, config.canonical_size),
+            config.level_areas,
             config.crop_size,
             config.sampling_ratio,
             config.aligned,

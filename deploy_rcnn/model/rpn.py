@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
-from rcnn_plugins import EMPTY
 from deploy_rcnn.ops.anchors import cell_anchors, grid_anchors
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
+from rcnn_plugins import EMPTY
 
 
 class Proposals(NamedTuple):

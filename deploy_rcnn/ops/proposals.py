@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from rcnn_plugins import EMPTY
 from deploy_rcnn.ops.boxes import clip, decode, large_enough
+from rcnn_plugins import EMPTY
 
 
 @torch.library.custom_op("deploy_rcnn::select_proposals", mutates_args=())

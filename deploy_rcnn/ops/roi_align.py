@@ -1,22 +1,10 @@
 """Multi-level ROIAlign: a fixed-size crop for each box, from the pyramid level that suits its area."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 import torchvision
 from torch import Tensor
 
 from deploy_rcnn.ops.boxes import area
-
-
-def level_areas(strides: Sequence[int], canonical_size: float) -> list[float]:
-    """The box area from which each level is used.
-
-    This is the FPN paper's floor(4 + log2(sqrt(area) / 224)), solved for the area: comparing gives every backend the
-    same level, where their logarithms would not. The slack keeps a box of exactly 224 on the right side of rounding.
-    """
-    return [0.0, *(float(np.float32((canonical_size * stride / 16 * 2**-1e-6) ** 2)) for stride in strides[1:])]
 
 
 def differentiable_roi_align(

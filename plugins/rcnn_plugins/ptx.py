@@ -9,8 +9,8 @@ from triton.backends.compiler import GPUTarget
 
 from rcnn_plugins.plugin import COMPILE_OPTIONS, Launch, Plugin, Spec
 
-# The oldest PTX version that serves each architecture. A driver refuses PTX that is newer than itself.
-PTX_VERSIONS = {75: 70, 80: 70, 86: 71, 89: 78, 90: 80}
+# The oldest PTX version that Triton can write for each architecture. A driver refuses PTX that is newer than itself.
+PTX_VERSIONS = {75: 78, 80: 78, 86: 78, 89: 78, 90: 80}
 
 
 class Ptx(NamedTuple):

@@ -67,20 +67,22 @@ def roi_align(
     TILE_CHANNELS: tl.constexpr,
 ):
     image = tl.program_id(2).to(tl.int64)
-    bins = (tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS))[:, None]
-    channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
+    bins = tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS)
     real = bins < boxes_per_image * (CROP * CROP)
-    wanted = real & (channels < CHANNELS)
-
     box = boxes + 4 * (image * boxes_per_image + bins // (CROP * CROP))
-    x1, y1 = tl.load(box, real, 0), tl.load(box + 1, real, 0)
-    x2, y2 = tl.load(box + 2, real, 0), tl.load(box + 3, real, 0)
+    x1, y1 = tl.load(box, real, 0)[:, None], tl.load(box + 1, real, 0)[:, None]
+    x2, y2 = tl.load(box + 2, real, 0)[:, None], tl.load(box + 3, real, 0)[:, None]
+    bins, channels = bins[:, None], (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
+    wanted = real[:, None] & (channels < CHANNELS)
+
     area = (x2 - x1) * (y2 - y1)
     level = (area >= AREA1).to(tl.int32) + (area >= AREA2).to(tl.int32) + (area >= AREA3).to(tl.int32)
     height = by_level(level, height0, height1, height2, height3)
     width = by_level(level, width0, width1, width2, width3)
     scale = by_level(level, SCALE0, SCALE1, SCALE2, SCALE3)
-    plane = by_level(level, features0, features1, features2, features3) + image * height * width * CHANNELS + channels
+    # Choosing among pointers hides their alignment from Triton, which would then load one channel at a time.
+    features = by_level(level, features0, features1, features2, features3)
+    plane = tl.multiple_of(features + image * height * width * CHANNELS, [16, 16]) + channels
 
     top, bin_height, rows = bin_layout(y1, y2, scale, bins // CROP % CROP, CROP, SAMPLING, ALIGNED)
     left, bin_width, columns = bin_layout(x1, x2, scale, bins % CROP, CROP, SAMPLING, ALIGNED)

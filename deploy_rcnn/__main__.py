@@ -1,0 +1,3 @@
+from deploy_rcnn.cli import main
+
+main()

@@ -1,0 +1,135 @@
+"""What each command prints on stdout."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from deploy_rcnn.cli.terminal import stdout
+
+if TYPE_CHECKING:
+    from deploy_rcnn.engine.checked_build import Built
+    from deploy_rcnn.workflows.comparing import Parity
+    from deploy_rcnn.workflows.diagnosing import Part
+    from deploy_rcnn.workflows.inference import Evaluation, Prediction
+    from deploy_rcnn.workflows.inspecting import DataSummary
+    from deploy_rcnn.workflows.training import Demo, Run
+
+_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
+
+
+def show_json(document: Any) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(document, enc_hook=str) + b"\n")
+
+
+def _table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    sys.stdout.writelines(f"  {line.rstrip()}\n" for line in lines)
+
+
+def _next(*commands: Sequence[object]) -> None:
+    stdout.print("Next:", style="bold")
+    _table([[shlex.join(["deploy-rcnn", *map(str, words)])] for words in commands])
+
+
+def _sizes(built: Built) -> str:
+    return f"batch {built.batch}, input {' or '.join('{}x{}'.format(*size) for size in built.input_sizes)}"
+
+
+def show_data(summary: DataSummary) -> None:
+    stdout.print(f"{len(summary.classes)} classes: {', '.join(summary.classes)}")
+    _table([(name, f"{split.images} images", f"{split.boxes} boxes") for name, split in summary.splits.items()])
+    stdout.print("Problems:" if summary.problems else "No problems.")
+    _table([[problem] for problem in summary.problems])
+
+
+def _show_run(run: Run) -> None:
+    rows = [(run.checkpoint, f"validation AP {run.validation.ap:.3f}, AP50 {run.validation.ap50:.3f}"), (run.onnx, "")]
+    if run.engine:
+        unchecked = "" if run.engine.check else "; not run, since there is no GPU"
+        rows.append((run.engine.path, f"{run.engine.library}, {run.engine.lowering}{unchecked}"))
+    stdout.print("\nMade:" if run.engine else "\nMade (no engine, since TensorRT cannot build here):", style="bold")
+    _table(rows)
+    stdout.print("Parity:", style="bold")
+    show_parity(run.parity)
+
+
+def show_training(run: Run, data: Path, images: Path | None) -> None:
+    _show_run(run)
+    model = run.engine.path if run.engine and run.engine.check else run.onnx
+    _next(
+        ["eval", model, data, *(["--images", images] if images else [])],
+        ["predict", model, "IMAGES", "--draw", run.onnx.parent / "drawn"],
+        *([] if run.engine else [["build", run.onnx, "-o", run.onnx.with_suffix(".engine")]]),
+    )
+
+
+def show_demo(demo: Demo) -> None:
+    _show_run(demo.run)
+    metrics = demo.test.metrics
+    stdout.print(f"On {metrics.images} images that it has not seen:", style="bold")
+    _table([[f"AP {metrics.ap:.3f}, AP50 {metrics.ap50:.3f}; drawn in {demo.drawings}"]])
+    _next(["train", "YOUR_DATA", "--out", "run"])
+
+
+def show_export(checkpoint: Path, onnx: Path) -> None:
+    stdout.print(f"Wrote {onnx} ({onnx.stat().st_size / 1e6:.1f} MB).")
+    _next(["parity", checkpoint, onnx, "--data", "IMAGES"], ["build", onnx, "-o", onnx.with_suffix(".engine")])
+
+
+def show_build(built: Built) -> None:
+    stdout.print(f"Wrote {built.path}: {built.library or 'lowered'}, {built.lowering}, {_sizes(built)}.")
+    if built.check:
+        stdout.print(f"Check: {built.check.verdict}. {built.check.summary}", style=_COLOURS[built.check.verdict])
+    elif built.library:
+        stdout.print("It has not been run, since there is no GPU here. On one, check it with `deploy-rcnn parity`.")
+    elif built.lowering == "plugins":
+        stdout.print("TensorRT parses this graph only in a Python process that has imported rcnn_plugins.registry.")
+
+
+def show_predictions(predictions: list[Prediction], as_json: bool) -> None:
+    documents: list[dict[str, Any]] = []
+    for prediction in predictions:
+        found = prediction.detections
+        rows = zip(found.boxes.tolist(), found.scores.tolist(), found.names.tolist(), strict=True)
+        detections = [{"box": box, "score": score, "label": name} for box, score, name in rows]
+        documents.append({"image": prediction.image, "detections": detections, "full": found.full})
+    if as_json:
+        show_json(documents)
+        return
+    for document in documents:
+        sys.stdout.write(f"{document['image']}: {len(document['detections'])} found\n")
+        _table([(d["label"], f"{d['score']:.2f}", [round(x) for x in d["box"]]) for d in document["detections"]])
+
+
+def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
+    metrics = evaluation.metrics
+    if as_json:
+        show_json({"split": evaluation.split, **asdict(metrics)})
+        return
+    stdout.print(f"Split '{evaluation.split}', {metrics.images} images")
+    stdout.print(f"AP {metrics.ap:.3f}   AP50 {metrics.ap50:.3f}   AP75 {metrics.ap75:.3f}", style="bold")
+    _table([(name, f"{ap:.3f}") for name, ap in metrics.per_class.items()])
+
+
+def show_parity(parity: Parity) -> None:
+    for each in parity.comparisons:
+        stdout.print(f"  {each.verdict}: {each.candidate} against {each.reference}", style=_COLOURS[each.verdict])
+        stdout.print(f"  {each.summary}")
+        if each.stages:
+            rows = [
+                (s.stage, f"{s.error:.1e}", f"{s.tolerance:.0e}", "" if s.agrees else "differs") for s in each.stages
+            ]
+            _table([("stage", "error", "allowed", ""), *rows])
+
+
+def show_doctor(parts: list[Part]) -> None:
+    notes = [part.allows if part.found else f"would allow {part.allows}: {part.remedy}" for part in parts]
+    _table([(part.name, part.found or "missing", note) for part, note in zip(parts, notes, strict=True)])

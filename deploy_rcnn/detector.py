@@ -1,0 +1,90 @@
+"""A path becomes a backend, and a backend a detector."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import overload
+
+from deploy_rcnn.detections import Detections
+from deploy_rcnn.errors import UserError, require_file, require_torch
+from deploy_rcnn.preprocess import ImageSource
+from deploy_rcnn.runtime.backend import Backend
+from deploy_rcnn.runtime.pipeline import detect
+
+CHECKPOINT, ONNX, ENGINE = ".safetensors", ".onnx", ".engine"
+
+
+def kind_of(path: Path) -> str:
+    require_file(path)
+    if path.suffix.lower() not in (CHECKPOINT, ONNX, ENGINE):
+        raise UserError(f"{path} is not a model. Give a {CHECKPOINT}, {ONNX} or {ENGINE} file.")
+    return path.suffix.lower()
+
+
+def open_backend(path: Path, device: str | None = None, stages: bool = False) -> Backend:
+    """Each runtime is imported only for its own kind of file. With no `device`, a usable GPU is taken."""
+    kind = kind_of(path)
+    if kind == CHECKPOINT:
+        require_torch(f"Running {path}")
+        from deploy_rcnn.model.backend import TorchBackend
+        from deploy_rcnn.model.checkpoint import load_checkpoint
+
+        return TorchBackend(load_checkpoint(path), device, stages)
+    if device not in (None, "cuda") and (kind, device) != (ONNX, "cpu"):
+        raise UserError(f"{path} cannot run on '{device}'. An ONNX file takes cpu or cuda, and an engine cuda.")
+    if kind == ONNX:
+        from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
+
+        return OnnxBackend(path, device, stages)
+    from deploy_rcnn.runtime.engine_file import read_engine
+    from deploy_rcnn.runtime.tensorrt import TensorRTBackend
+
+    if stages:
+        from deploy_rcnn.engine.plan import open_stages
+
+        return open_stages(read_engine(path))
+    return TensorRTBackend(read_engine(path))
+
+
+class Detector:
+    """Finds objects with a checkpoint, an ONNX file or an engine.
+
+        found = Detector("model.engine")("street.jpg")
+        found.boxes, found.scores, found.labels, found.names
+
+    Args:
+        device: "cpu" or "cuda". By default, a GPU if one is usable.
+        threshold: the lowest score to return. By default, all that the model keeps.
+    """
+
+    def __init__(self, model: str | os.PathLike, device: str | None = None, threshold: float | None = None) -> None:
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
+        self.threshold = threshold
+        self._backend: Backend | None = open_backend(Path(model), device)
+        self.classes = self._backend.description.classes
+
+    @overload
+    def __call__(self, images: ImageSource) -> Detections: ...
+    @overload
+    def __call__(self, images: list | tuple) -> list[Detections]: ...
+    def __call__(self, images: ImageSource | list | tuple) -> Detections | list[Detections]:
+        """Takes a path, a PIL image or an RGB array; a list of them gives a list. Boxes are in the image's pixels."""
+        return list(self.stream(images)) if isinstance(images, list | tuple) else self([images])[0]
+
+    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
+        """The same for any number of images, one result at a time."""
+        if self._backend is None:
+            raise UserError("This detector is closed.")
+        return (found.from_score(self.threshold or 0) for found in detect(self._backend, images))
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self._backend.close()
+        self._backend = None
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

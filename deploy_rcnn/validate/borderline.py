@@ -1,0 +1,56 @@
+"""Telling a close call from a fault.
+
+Rounding can put a score on the other side of the threshold, swap two nearly equal scores, or move an IoU across the
+limit of NMS, and one such flip can set off others. Rather than guess which differences came about like that, this
+checks the whole result: could NMS have given it, from these head outputs, with every number within its tolerance?
+"""
+
+import numpy as np
+
+from deploy_rcnn import contract
+from deploy_rcnn.config import ModelConfig
+from deploy_rcnn.detections import Detections
+from deploy_rcnn.runtime.backend import Arrays
+from deploy_rcnn.validate.matching import BOX_TOLERANCE, SCORE_TOLERANCE, distances
+from rcnn_plugins import MAX_LOG_SCALE
+
+IOU_TOLERANCE = 1e-4
+
+
+def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]) -> bool:
+    """Whether `found` is a possible result of the one image whose `stages` are given."""
+    boxes, scores, labels = _candidates(stages, config, image_size)
+    same_class = found.labels[:, None] == labels
+    lead = found.scores[:, None] - scores
+    itself = same_class & (distances(found.boxes, boxes) <= BOX_TOLERANCE) & (np.abs(lead) <= SCORE_TOLERANCE)
+    beats = same_class & (_iou(found.boxes, boxes) >= config.nms_iou - IOU_TOLERANCE) & (lead >= -SCORE_TOLERANCE)
+    cut = found.scores.min() if len(found) >= config.max_detections else config.score_threshold
+    may_miss = (scores <= cut + SCORE_TOLERANCE) | (
+        (boxes[:, 2:] - boxes[:, :2]).min(1) < config.min_detection_size + BOX_TOLERANCE
+    )
+    clash = (found.labels[:, None] == found.labels) & (_iou(found.boxes, found.boxes) > config.nms_iou + IOU_TOLERANCE)
+    return bool(
+        len(found) <= config.max_detections
+        and itself.any(1).all()  # nothing is made up
+        and ((itself | beats).any(0) | may_miss).all()  # nothing is missing without cause
+        and not np.triu(clash, 1).any()  # nothing escaped suppression
+    )
+
+
+def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Boxes, scores and labels before the final NMS. They are worked out here anew, to depend on neither side."""
+    count = stages[contract.PROPOSAL_COUNT].item()
+    logits = stages[contract.CLASS_LOGITS][0, :count].astype(float)
+    scores = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))[:, :-1]
+    rows, labels = (scores > config.score_threshold - SCORE_TOLERANCE).nonzero()
+    proposals, deltas = stages[contract.PROPOSALS][0, rows], stages[contract.BOX_DELTAS][0, rows, labels]
+    deltas, size = deltas / config.delta_weights, proposals[:, 2:] - proposals[:, :2]
+    centre = proposals[:, :2] + size * (0.5 + deltas[:, :2])
+    half = size * np.exp(np.minimum(deltas[:, 2:], MAX_LOG_SCALE)) / 2
+    return np.hstack([centre - half, centre + half]).clip(0, image_size[::-1] * 2), scores[rows, labels], labels
+
+
+def _iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    a, b = first[:, None], second[None]
+    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
+    return shared / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared).clip(1e-12)

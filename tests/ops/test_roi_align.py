@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+from deploy_rcnn.config import ModelConfig
+from deploy_rcnn.contract import ROI_ALIGN
+from tests.support.op_backends import random_boxes
+
+STANDARD = ModelConfig()
+
+
+def bilinear(plane, y, x):
+    _, height, width = plane.shape
+    if not (-1 <= y <= height and -1 <= x <= width):
+        return 0
+    y, x = min(max(y, 0), height - 1), min(max(x, 0), width - 1)
+    taps = [(row, column) for row in (int(y), int(y) + 1) for column in (int(x), int(x) + 1)]
+    return sum((1 - abs(y - r)) * (1 - abs(x - c)) * plane[:, r, c] for r, c in taps if r < height and c < width)
+
+
+def crop_by_loop(plane, box, stride, size, sampling_ratio, aligned):
+    x1, y1, x2, y2 = (value / stride - 0.5 * aligned for value in box.tolist())
+    height, width = (side / size if aligned else max(side, 1) / size for side in (y2 - y1, x2 - x1))
+    rows, columns = sampling_ratio or math.ceil(height), sampling_ratio or math.ceil(width)
+    crop = np.zeros((size, size, len(plane)))
+    for i, j, row, column in np.ndindex(size, size, rows, columns):
+        y, x = y1 + (i + (row + 0.5) / rows) * height, x1 + (j + (column + 0.5) / columns) * width
+        crop[i, j] += bilinear(plane, y, x) / (rows * columns)
+    return crop
+
+
+def crop(run_op, features, boxes, strides, min_areas, size, sampling_ratio=2, aligned=True):
+    settings = {"crop_size": size, "sampling_ratio": sampling_ratio, "aligned": aligned}
+    return run_op(ROI_ALIGN, *features, np.array(boxes, "f4"), strides=list(strides), min_areas=min_areas, **settings)[
+        0
+    ]
+
+
+@pytest.mark.parametrize(
+    ("aligned", "sampling_ratio", "dtype"),
+    [(True, 2, "f4"), (False, 2, "f4"), (True, 0, "f4"), (False, 0, "f4"), (True, 2, "f2"), (True, 0, "f2")],
+)
+def test_agrees_with_the_loop_and_with_torchvision(run_op, aligned, sampling_ratio, dtype):
+    rng, strides = np.random.default_rng(0), (4, 8, 16)
+    features = [rng.normal(size=(2, 24, 96 // s, 128 // s)).astype(dtype) for s in strides]
+    boxes = random_boxes(rng, (2, 14), extent=100, largest=90) - 10  # some cross each border
+    boxes[0, 0], boxes[1, 0] = 0, [20, 20, 20.5, 20.5]  # padding, and less than a cell
+    crops = crop(run_op, features, boxes, strides, [0.0, 28.0**2, 56.0**2], 3, sampling_ratio, aligned)
+    assert (crops.shape, crops.dtype) == ((2, 14, 3, 3, 24), dtype)
+    levels = set()
+    for image, row in np.ndindex(2, 14):
+        box = boxes[image, row]
+        level = int(np.clip(math.log2(math.sqrt(np.prod(box[2:] - box[:2])) / 14 + 1e-9), 0, 2))
+        plane, settings = features[level][image].astype("f4"), (sampling_ratio, aligned)
+        theirs = torchvision.ops.roi_align(
+            torch.tensor(plane)[None], [torch.tensor(box)[None]], 3, 1 / strides[level], *settings
+        )
+        for expected in (crop_by_loop(plane, box, strides[level], 3, *settings), theirs[0].permute(1, 2, 0)):
+            np.testing.assert_allclose(crops[image, row], expected, atol=1e-5, rtol=np.finfo(dtype).eps)
+        levels.add(level)
+    assert levels == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("aligned", "first"), [(True, 8.25), (False, 13.75)])
+def test_half_pixel_convention(run_op, aligned, first):
+    ramp = np.tile(10 * np.arange(5)[:, None] + np.arange(5), (1, 8, 1, 1)).astype("f4")
+    assert crop(run_op, [ramp], [[[1, 1, 3, 3]]], [1], [0.0], 4, aligned=aligned)[0, 0, 0, 0, 0] == pytest.approx(first)
+
+
+@pytest.mark.parametrize("image_size", [(480, 480), (800, 1344)])
+def test_levels_change_at_112_224_and_448(run_op, image_size):
+    features = [np.full((1, 8, image_size[0] // s, image_size[1] // s), math.log2(s), "f4") for s in STANDARD.strides]
+    boxes = [[[0, 0, side, side] for side in (111, 112, 223, 224, 447, 448)]]
+    crops = crop(run_op, features, boxes, STANDARD.strides, STANDARD.level_areas, 2)
+    np.testing.assert_allclose(crops[0, :, 0, 0, 0], [2, 3, 3, 4, 4, 5], rtol=1e-6)

@@ -1,0 +1,111 @@
+"""A stand-in for the GPU under the TensorRT backend.
+
+Host memory plays the device, and ONNX Runtime the engine. This tries our own code round the engine: buffers, profiles,
+batching, the check before an engine is named. It shows nothing about TensorRT or CUDA; tests marked `gpu` do that.
+"""
+
+import ctypes
+import inspect
+import sys
+from collections import Counter
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+from cuda.bindings import driver
+
+from deploy_rcnn.engine import checked_build, plan
+from deploy_rcnn.engine.toolchain import Toolchain
+from deploy_rcnn.errors import UserError
+from deploy_rcnn.runtime import cuda, tensorrt
+from deploy_rcnn.runtime.cuda import Buffer, Gpu
+from deploy_rcnn.workflows import building
+
+
+class StandIn:
+    def __init__(self, monkeypatch):
+        self.calls, self.memory, self.recording = Counter(), {}, None
+        self.capturable = self.loadable = True
+        self.spoil = lambda model, lowering: None
+        self.library = ModuleType("tensorrt")
+        self.library.__version__, self.library.nptype = "11.4.0", lambda dtype: dtype
+        self.library.ILogger = type("ILogger", (), {})
+        self.library.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=self._load)
+        self.gpu = Gpu("Stand-in", 89)
+        monkeypatch.setitem(sys.modules, "tensorrt", self.library)
+        monkeypatch.setattr(cuda, "call", self._call)
+        monkeypatch.setattr(tensorrt, "find_gpu", lambda: self.gpu)
+        for module in (building, plan):
+            monkeypatch.setattr(module, "find_toolchain", lambda: Toolchain("tensorrt", "11.4.0", self.gpu))
+        for module in (checked_build, plan):
+            monkeypatch.setattr(module, "build_plan", self._build)
+
+    def _build(self, model, wanted, toolchain):
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        self.spoil(model, wanted.lowering)
+        return model.SerializeToString()
+
+    def _enqueue(self, work):
+        work() if self.recording is None else self.recording.append(work)
+
+    def _call(self, function, *arguments):
+        inspect.signature(getattr(driver, function)).bind(*arguments)  # the real driver has such a function
+        self.calls[function] += 1
+        if function.startswith("cuMemAlloc"):
+            block = np.full(arguments[0], 0x55, np.uint8)
+            self.memory[block.ctypes.data] = block
+            return block.ctypes.data
+        if function.startswith("cuMemFree"):
+            del self.memory[arguments[0]]
+        if function.startswith("cuMemcpy"):
+            self._enqueue(partial(ctypes.memmove, *arguments[:3]))
+        if function == "cuStreamBeginCapture":
+            self.recording = []
+        if function == "cuStreamEndCapture":
+            graph, self.recording = self.recording, None
+            if not self.capturable:
+                raise UserError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
+            return graph
+        if function == "cuGraphLaunch":
+            for work in arguments[0]:
+                work()
+        return arguments[0] if function == "cuGraphInstantiate" else 1
+
+    def _load(self, content):
+        if not self.loadable:
+            return None
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        inputs, outputs = ([x.name for x in side] for side in (session.get_inputs(), session.get_outputs()))
+        dtypes = {"tensor(uint8)": "u1", "tensor(int32)": "i4", "tensor(float)": "f4"}
+        types = {x.name: np.dtype(dtypes[x.type]) for x in (*session.get_inputs(), *session.get_outputs())}
+
+        def new_context():
+            shapes, addresses = {}, {}
+
+            def shape_of(name):
+                if name not in shapes:
+                    results = session.run(outputs, {x: np.zeros(shapes[x], types[x]) for x in inputs})
+                    shapes.update(zip(outputs, (x.shape for x in results), strict=True))
+                return shapes[name]
+
+            def execute():
+                views = {name: Buffer(0, at).view(shapes[name], types[name]) for name, at in addresses.items()}
+                for name, result in zip(outputs, session.run(outputs, {x: views[x] for x in inputs}), strict=True):
+                    views[name][:] = result
+
+            return SimpleNamespace(
+                set_optimization_profile_async=lambda index, stream: True,
+                set_input_shape=lambda name, shape: not shapes.update({name: shape}),
+                get_tensor_shape=shape_of,
+                set_tensor_address=lambda name, address: not addresses.update({name: address}),
+                execute_async_v3=lambda stream: not self._enqueue(execute),
+            )
+
+        return SimpleNamespace(
+            num_io_tensors=len(types),
+            get_tensor_name=list(types).__getitem__,
+            get_tensor_dtype=types.get,
+            create_execution_context=new_context,
+        )

@@ -1,0 +1,68 @@
+import json
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from deploy_rcnn.data import Sample, read_dataset
+from deploy_rcnn.detections import Detections
+from deploy_rcnn.validate.metrics import average_precision
+
+CLASSES = ("cat", "dog")
+
+
+def sample(boxes, labels, crowd=None):
+    crowd = np.array(crowd or [False] * len(labels))
+    return Sample(None, (999, 999), np.array(boxes, float), np.array(labels), crowd, np.ones(len(labels)))
+
+
+def found(boxes, scores, labels, classes=CLASSES):
+    return Detections(np.array(boxes, "f4").reshape(-1, 4), np.array(scores, "f4"), np.array(labels, "i4"), classes)
+
+
+def test_perfect_detections_score_1_whatever_the_class_order_and_however_many():
+    boxes = [[5 * i, 0, 5 * i + 4, 4] for i in range(150)]
+    metrics = average_precision(
+        [sample(boxes, [0] * 150)], [found(boxes, [0.9] * 150, [1] * 150, CLASSES[::-1])], CLASSES, 150
+    )
+    assert (metrics.ap, metrics.per_class) == (pytest.approx(1), {"cat": pytest.approx(1)})
+
+
+def test_no_detections_score_0():
+    assert average_precision([sample([[0, 0, 4, 4]], [0])], [found([], [], [])], CLASSES).ap == 0
+
+
+def test_an_iou_of_062_counts_at_three_of_ten_thresholds_and_crowds_are_ignored():
+    truth = sample([[0, 0, 100, 100], [500, 500, 900, 900]], [1, 1], [False, True])
+    metrics = average_precision([truth], [found([[600, 600, 650, 650], [0, 0, 100, 62]], [0.9, 0.8], [1, 1])], CLASSES)
+    assert (metrics.ap, metrics.ap50, metrics.ap75) == pytest.approx((0.3, 1, 0))
+
+
+def test_agrees_with_pycocotools_on_a_real_detectors_results(real_data):
+    coco = pytest.importorskip("pycocotools.coco")
+    from pycocotools.cocoeval import COCOeval
+
+    path = real_data / "voc100/gts/coco_format_v1/instances_default.json"
+    dataset, truth = read_dataset(path, real_data / "voc100/images"), coco.COCO(path)
+    names, samples = (
+        (real_data / "voc100/voc.names").read_text().split(),
+        sorted(dataset.samples, key=lambda s: s.image),
+    )
+    image_ids = {image["file_name"]: image["id"] for image in truth.dataset["images"]}
+    category_ids = dict(zip(dataset.classes, dataset.category_ids, strict=True))
+    rows, results = defaultdict(list), []
+    for row in json.loads((real_data / "voc100/dets/coco_format/coco_dets.json").read_text()):
+        (x, y, width, height), image = row["bbox"], samples[row["image_id"]].image
+        rows[image].append(([x, y, x + width, y + height], row["score"], row["category_id"]))
+        results.append(
+            {**row, "image_id": image_ids[image.name], "category_id": category_ids[names[row["category_id"]]]}
+        )
+    theirs = COCOeval(truth, truth.loadRes(results), "bbox")
+    theirs.evaluate()
+    theirs.accumulate()
+    theirs.summarize()
+
+    ours = [found(*(list(zip(*rows[s.image], strict=True)) or [[]] * 3), tuple(names)) for s in samples]
+    metrics = average_precision(samples, ours, dataset.classes)
+    assert metrics.ap > 0.2
+    assert (metrics.ap, metrics.ap50, metrics.ap75) == pytest.approx(theirs.stats[:3], abs=1e-6)
