@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 Progress = Callable[[str, float], None]
-"""Called with a task's name and the share of it that is done. A share of 0 is a task of unknown length, and 1 ends it."""
+"""Called with a task's name and the share of it that is done: 0 if its length is unknown, and 1 at its end."""
 
 
 def silent(task: str, done: float) -> None:

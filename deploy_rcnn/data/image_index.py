@@ -1,8 +1,8 @@
 """Finding the image that an annotation means. Its stated path is often dead, so the search is by name."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 
 from deploy_rcnn.data.dataset import UNSPLIT, split_named_in
@@ -38,7 +38,12 @@ class ImageIndex:
 
     def _fit(self, file: Path, stated: PureWindowsPath, source: Path, split: str) -> tuple[int, ...]:
         """The longest shared ending wins, then the folder of the same split, then the nearest."""
-        ending = os.path.commonprefix([file.parts[::-1], stated.parts[::-1]])
+        ending = _shared(file.parts[::-1], stated.parts[::-1])
         same_split = split_named_in(*file.relative_to(self.root).parent.parts[::-1]) == split
-        nearness = os.path.commonprefix([file.parent.parts, source.parent.parts])
-        return len(ending), same_split, len(nearness), file.parent == source.parent
+        nearness = _shared(file.absolute().parent.parts, source.absolute().parent.parts)
+        return ending, same_split, nearness, file.parent == source.parent
+
+
+def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many leading parts the two have in common."""
+    return len(list(takewhile(bool, map(str.__eq__, first, second))))

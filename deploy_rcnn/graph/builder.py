@@ -108,7 +108,7 @@ class Builder:
 
     def repeat(self, trips: Value, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
         """`for step in range(trips): state = body(step, *state)`."""
-        return self._loop(trips, None, lambda step, going, *now: (going, *body(step, *now)), state)
+        return self._loop(trips, None, lambda step, _going, *now: (True, *body(step, *now)), state)
 
     def do_while(self, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
         """`going, *state = body(*state)`, until the scalar `going` is false."""

@@ -33,6 +33,26 @@ def make_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> Any:
         ) from error
 
 
+def prepare_fine_tuning(backbone: nn.Module) -> None:
+    """Fix the batch statistics, which a few images would estimate badly, and the layers before the first stride-8 map.
+
+    Those layers find edges and textures, which ImageNet has taught them, and their large maps cost the most to train.
+    """
+    ran: list[tuple[nn.Module, Any]] = []
+    layers = [module for module in backbone.modules() if list(module.parameters(recurse=False))]
+    hooks = [layer.register_forward_hook(lambda module, _, output: ran.append((module, output))) for layer in layers]
+    rows, columns = 20, 28  # no count of channels is likely to be mistaken for both
+    with torch.no_grad():
+        backbone.eval()(next(backbone.parameters()).new_zeros(1, 3, 8 * rows, 8 * columns))
+    for hook in hooks:
+        hook.remove()
+    for layer, output in ran:
+        if {rows, columns} <= set(getattr(output, "shape", ())):
+            break
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad = False
+
+
 def with_backbone(config: ModelConfig, name: str) -> ModelConfig:
     """`config` on another timm model, with the pixel statistics that that one was trained with."""
     settings = _settings(name)

@@ -54,7 +54,7 @@ class Buffer:
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(self.host)
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 
 class Stream:

@@ -13,6 +13,7 @@ from torch import nn
 from deploy_rcnn.config import Recipe
 from deploy_rcnn.data import Sample
 from deploy_rcnn.errors import CheckFailed
+from deploy_rcnn.model.backbone import prepare_fine_tuning
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
@@ -36,6 +37,8 @@ class Learner:
     def __init__(self, model: FasterRCNN, recipe: Recipe, device: torch.device) -> None:
         self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.averaged = deepcopy(self.model).eval()
+        if recipe.pretrained:
+            prepare_fine_tuning(model.backbone)
         self.recipe, self.device, self.steps = recipe, device, 0
         self.bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}

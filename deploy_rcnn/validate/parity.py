@@ -139,9 +139,9 @@ def _judge(
     errors = compare_stages(first, second, config)
     parted = next((error.stage for error in errors if not error.agrees), None)
     flipped = any(error.error for error in errors if error.stage == "proposals")
-    if not parted and flipped and could_follow(found[0], first, config, size):
-        if could_follow(found[1], second, config, size):
-            return True  # the close call was among the proposals
+    sides = zip(found, (first, second), strict=True)
+    if flipped and not parted and all(could_follow(side, own, config, size) for side, own in sides):
+        return True  # the close call was among the proposals
     result.image, result.stage, result.stages = name, parted or "detections", errors
     return False
 

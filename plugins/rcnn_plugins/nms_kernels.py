@@ -11,13 +11,15 @@ from rcnn_plugins.ranking_kernels import rank_among
 
 
 @triton.jit
-def own_group():
+def own_group() -> tl.tensor:
     """This program's index into a [B, G] tensor. It has 64 bits, since 1203 classes make a large table of overlaps."""
     return tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
-def copy_boxes(source, source_rows, target, target_rows, wanted):
+def copy_boxes(
+    source: tl.tensor, source_rows: tl.tensor, target: tl.tensor, target_rows: tl.tensor, wanted: tl.tensor
+) -> None:
     corner = tl.arange(0, 4)[None, :]
     values = tl.load(source + 4 * source_rows[:, None] + corner, wanted[:, None], other=0)
     tl.store(target + 4 * target_rows[:, None] + corner, values.to(tl.float32), wanted[:, None])
@@ -25,17 +27,17 @@ def copy_boxes(source, source_rows, target, target_rows, wanted):
 
 @triton.jit
 def sort_candidates(
-    boxes,
-    scores,
-    sorted_boxes,
-    sorted_scores,
-    counts,
+    boxes: tl.tensor,
+    scores: tl.tensor,
+    sorted_boxes: tl.tensor,
+    sorted_scores: tl.tensor,
+    counts: tl.tensor,
     N: tl.constexpr,
     SCORE_THRESHOLD: tl.constexpr,
     PADDED_N: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     first = own_group() * N
     if tl.program_id(0) == 0:
         everyone = tl.arange(0, PADDED_N)
@@ -51,22 +53,22 @@ def sort_candidates(
 
 
 @triton.jit
-def load_corners(boxes, rows, count):
+def load_corners(boxes: tl.tensor, rows: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
     box, real = boxes + 4 * rows, rows < count
     return tl.load(box, real, 0), tl.load(box + 1, real, 0), tl.load(box + 2, real, 0), tl.load(box + 3, real, 0)
 
 
 @triton.jit
 def overlap_bits(
-    sorted_boxes,
-    counts,
-    overlaps,
+    sorted_boxes: tl.tensor,
+    counts: tl.tensor,
+    overlaps: tl.tensor,
     N: tl.constexpr,
     WORDS: tl.constexpr,
     IOU_THRESHOLD: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
-):
+) -> None:
     """Bit j of row i says that the better box j overlaps box i. LANES programs share the words of a block of rows."""
     count = tl.load(counts + own_group())
     top = tl.program_id(0) // LANES * ROWS
@@ -90,18 +92,18 @@ def overlap_bits(
 
 @triton.jit
 def resolve_overlaps(
-    overlaps,
-    sorted_scores,
-    counts,
-    survivors,
-    survivor_scores,
-    survivor_counts,
+    overlaps: tl.tensor,
+    sorted_scores: tl.tensor,
+    counts: tl.tensor,
+    survivors: tl.tensor,
+    survivor_scores: tl.tensor,
+    survivor_counts: tl.tensor,
     N: tl.constexpr,
     WORDS: tl.constexpr,
     KEPT: tl.constexpr,
     PADDED_WORDS: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """List a group's first KEPT survivors.
 
     Greedy NMS is the one fixed point of "a box stays if no better box that stays overlaps it". A block of rows
@@ -138,7 +140,15 @@ def resolve_overlaps(
 
 
 @triton.jit
-def finish_image(group_counts, count, boxes, scores, groups, K: tl.constexpr, PADDED_G: tl.constexpr):
+def finish_image(
+    group_counts: tl.tensor,
+    count: tl.tensor,
+    boxes: tl.tensor,
+    scores: tl.tensor,
+    groups: tl.tensor,
+    K: tl.constexpr,
+    PADDED_G: tl.constexpr,
+) -> None:
     """Store an image's count, and zero the rows past it."""
     each = tl.arange(0, PADDED_G)
     total = tl.minimum(tl.sum(tl.load(group_counts + each, each < tl.num_programs(1), other=0)), K)
@@ -152,14 +162,14 @@ def finish_image(group_counts, count, boxes, scores, groups, K: tl.constexpr, PA
 
 @triton.jit
 def merge_groups(
-    sorted_boxes,
-    survivors,
-    survivor_scores,
-    survivor_counts,
-    counts,
-    boxes,
-    scores,
-    groups,
+    sorted_boxes: tl.tensor,
+    survivors: tl.tensor,
+    survivor_scores: tl.tensor,
+    survivor_counts: tl.tensor,
+    counts: tl.tensor,
+    boxes: tl.tensor,
+    scores: tl.tensor,
+    groups: tl.tensor,
     N: tl.constexpr,
     KEPT: tl.constexpr,
     K: tl.constexpr,
@@ -167,7 +177,7 @@ def merge_groups(
     SEARCH_STEPS: tl.constexpr,
     ROWS: tl.constexpr,
     GROUPS: tl.constexpr,
-):
+) -> None:
     """A survivor's row in the output is the number of better ones, by a binary search in each other group's list."""
     block, group, image = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_group = image * tl.num_programs(1)

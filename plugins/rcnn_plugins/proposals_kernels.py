@@ -14,19 +14,26 @@ LOWEST_KEY = tl.constexpr(-(2**31))
 
 
 @triton.jit
-def level_range(level_starts, anchor_count):
+def level_range(level_starts: tl.tensor, anchor_count: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's level: its offset in a [B, A] tensor, and its length."""
     start = tl.load(level_starts + tl.program_id(1))
     return tl.program_id(2) * anchor_count + start, tl.load(level_starts + tl.program_id(1) + 1) - start
 
 
 @triton.jit
-def survivors_of(length, TOP_K: tl.constexpr, CHUNK: tl.constexpr):
+def survivors_of(length: tl.tensor, TOP_K: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     return length // CHUNK * TOP_K + tl.minimum(length % CHUNK, TOP_K)
 
 
 @triton.jit
-def keep_best(keys, indices, inside, kept_keys, kept_indices, TOP_K: tl.constexpr):
+def keep_best(
+    keys: tl.tensor,
+    indices: tl.tensor,
+    inside: tl.tensor,
+    kept_keys: tl.tensor,
+    kept_indices: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> None:
     """Store a chunk's best TOP_K. The TOP_K-th key is found bit by bit, in registers."""
     keys = tl.where(inside, keys, LOWEST_KEY)
     cut = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= TOP_K, 0, LOWEST_KEY)
@@ -43,8 +50,14 @@ def keep_best(keys, indices, inside, kept_keys, kept_indices, TOP_K: tl.constexp
 
 @triton.jit
 def narrow_logits(
-    objectness, level_starts, anchor_count, kept_keys, kept_indices, TOP_K: tl.constexpr, CHUNK: tl.constexpr
-):
+    objectness: tl.tensor,
+    level_starts: tl.tensor,
+    anchor_count: tl.tensor,
+    kept_keys: tl.tensor,
+    kept_indices: tl.tensor,
+    TOP_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
     offset, length = level_range(level_starts, anchor_count)
     if tl.program_id(0) * CHUNK < length:
         positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
@@ -56,8 +69,15 @@ def narrow_logits(
 
 @triton.jit
 def narrow_keys(
-    keys, indices, level_starts, anchor_count, kept_keys, kept_indices, TOP_K: tl.constexpr, CHUNK: tl.constexpr
-):
+    keys: tl.tensor,
+    indices: tl.tensor,
+    level_starts: tl.tensor,
+    anchor_count: tl.tensor,
+    kept_keys: tl.tensor,
+    kept_indices: tl.tensor,
+    TOP_K: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
     offset, length = level_range(level_starts, anchor_count)
     length = survivors_of(length, TOP_K, CHUNK)
     if tl.program_id(0) * CHUNK < length:
@@ -69,7 +89,9 @@ def narrow_keys(
 
 
 @triton.jit
-def decode_axis(deltas, anchors, limit, wanted, MAX_LOG_SCALE: tl.constexpr):
+def decode_axis(
+    deltas: tl.tensor, anchors: tl.tensor, limit: tl.tensor, wanted: tl.tensor, MAX_LOG_SCALE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The two clipped edges along one axis. The pointers are at that axis's first value."""
     low = tl.load(anchors, wanted, other=0)
     size = tl.load(anchors + 2, wanted, other=0) - low
@@ -82,16 +104,16 @@ def decode_axis(deltas, anchors, limit, wanted, MAX_LOG_SCALE: tl.constexpr):
 
 @triton.jit
 def rank_and_decode(
-    keys,
-    indices,
-    objectness,
-    deltas,
-    anchors,
-    level_starts,
-    image_sizes,
-    anchor_count,
-    boxes,
-    scores,
+    keys: tl.tensor,
+    indices: tl.tensor,
+    objectness: tl.tensor,
+    deltas: tl.tensor,
+    anchors: tl.tensor,
+    level_starts: tl.tensor,
+    image_sizes: tl.tensor,
+    anchor_count: tl.tensor,
+    boxes: tl.tensor,
+    scores: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
     MIN_SIZE: tl.constexpr,
@@ -99,7 +121,7 @@ def rank_and_decode(
     EMPTY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     level, image = tl.program_id(1), tl.program_id(2)
     offset, length = level_range(level_starts, anchor_count)
     length = survivors_of(survivors_of(length, TOP_K, CHUNK), TOP_K, CHUNK)

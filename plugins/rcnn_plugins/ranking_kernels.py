@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def rank_among(values, count, own, positions, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def rank_among(
+    values: tl.tensor, count: tl.tensor, own: tl.tensor, positions: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """How many of `values[:count]` come before each of `own`: the larger ones, and the equal ones that stand earlier.
 
     It is quadratic, but every row is independent, so a few thousand values spread over the whole GPU in one launch.

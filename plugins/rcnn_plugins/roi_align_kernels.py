@@ -9,12 +9,20 @@ import triton.language as tl
 
 
 @triton.jit
-def by_level(level, first, second, third, fourth):
+def by_level(level: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
     return tl.where(level < 2, tl.where(level == 0, first, second), tl.where(level == 2, third, fourth))
 
 
 @triton.jit
-def bin_layout(low, high, scale, index, CROP: tl.constexpr, SAMPLING: tl.constexpr, ALIGNED: tl.constexpr):
+def bin_layout(
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    index: tl.tensor,
+    CROP: tl.constexpr,
+    SAMPLING: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Along one axis, in cells: where bin `index` starts, its length, and its number of samples."""
     start = low * scale - (0.5 if ALIGNED else 0.0)
     length = high * scale - (0.5 if ALIGNED else 0.0) - start
@@ -26,7 +34,9 @@ def bin_layout(low, high, scale, index, CROP: tl.constexpr, SAMPLING: tl.constex
 
 
 @triton.jit
-def neighbours(start, length, samples, step, cells):
+def neighbours(
+    start: tl.tensor, length: tl.tensor, samples: tl.tensor, step: tl.tensor, cells: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """Along one axis: the two cells round sample `step`, the weight of the second, and whether the sample counts."""
     position = start + (step + 0.5) * length / tl.maximum(samples, 1)
     counts = (step < samples) & (position >= -1.0) & (position <= cells)
@@ -37,21 +47,21 @@ def neighbours(start, length, samples, step, cells):
 
 @triton.jit
 def roi_align(
-    features0,
-    features1,
-    features2,
-    features3,
-    boxes,
-    height0,
-    width0,
-    height1,
-    width1,
-    height2,
-    width2,
-    height3,
-    width3,
-    boxes_per_image,
-    crops,
+    features0: tl.tensor,
+    features1: tl.tensor,
+    features2: tl.tensor,
+    features3: tl.tensor,
+    boxes: tl.tensor,
+    height0: tl.tensor,
+    width0: tl.tensor,
+    height1: tl.tensor,
+    width1: tl.tensor,
+    height2: tl.tensor,
+    width2: tl.tensor,
+    height3: tl.tensor,
+    width3: tl.tensor,
+    boxes_per_image: tl.tensor,
+    crops: tl.tensor,
     SCALE0: tl.constexpr,
     SCALE1: tl.constexpr,
     SCALE2: tl.constexpr,
@@ -65,7 +75,7 @@ def roi_align(
     ALIGNED: tl.constexpr,
     TILE_BINS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-):
+) -> None:
     image = tl.program_id(2).to(tl.int64)
     bins = tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS)
     real = bins < boxes_per_image * (CROP * CROP)

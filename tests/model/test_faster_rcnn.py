@@ -11,7 +11,7 @@ from deploy_rcnn.config import PRESETS, ModelConfig
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.model.backbone import with_backbone
+from deploy_rcnn.model.backbone import make_backbone, prepare_fine_tuning, with_backbone
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
@@ -95,3 +95,11 @@ def test_any_timm_model_with_feature_maps_is_a_backbone():
 def test_other_backbones_are_refused(name, message):
     with pytest.raises(UserError, match=message):
         FasterRCNN(Description(replace(ModelConfig(), backbone=name), ("a",), (1,)))
+
+
+def test_fine_tuning_leaves_the_stem_and_first_stage_and_all_batch_statistics_alone():
+    backbone = make_backbone("resnet18", (4, 8, 16, 32), pretrained=False)
+    prepare_fine_tuning(backbone)
+    fixed = {name.split(".")[0] for name, parameter in backbone.named_parameters() if not parameter.requires_grad}
+    assert fixed == {"conv1", "bn1", "layer1"}
+    assert not backbone.layer4[0].bn1.training

@@ -29,17 +29,21 @@ BACKENDS = [
     pytest.param("plugin-free engine", marks=pytest.mark.gpu),
     pytest.param("plugin engine", marks=pytest.mark.tensorrt),
 ]
-OUTPUT_COUNTS = {contract.SELECT_PROPOSALS: 2, contract.BATCHED_NMS: 4, contract.ROI_ALIGN: 1}
 
 
 def one_node_model(op_type, inputs, attributes):
     feeds = {f"x{number}": x for number, x in enumerate(inputs)}
-    outputs = [f"y{number}" for number in range(OUTPUT_COUNTS[op_type])]
+    types = {
+        contract.SELECT_PROPOSALS: ["f4", "f4"],
+        contract.BATCHED_NMS: ["i4", "f4", "f4", "i4"],
+        contract.ROI_ALIGN: [inputs[0].dtype],
+    }
+    outputs = {f"y{n}": helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for n, dtype in enumerate(types[op_type])}
     graph = helper.make_graph(
-        [helper.make_node(op_type, list(feeds), outputs, domain=contract.OP_DOMAIN, **attributes)],
+        [helper.make_node(op_type, list(feeds), list(outputs), domain=contract.OP_DOMAIN, **attributes)],
         op_type,
         [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feeds.items()],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [helper.make_tensor_value_info(name, dtype, None) for name, dtype in outputs.items()],
     )
     if op_type == contract.SELECT_PROPOSALS:  # in a model, the level starts are known before it runs
         graph.initializer.append(

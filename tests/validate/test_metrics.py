@@ -44,25 +44,21 @@ def test_agrees_with_pycocotools_on_a_real_detectors_results(real_data):
 
     path = real_data / "voc100/gts/coco_format_v1/instances_default.json"
     dataset, truth = read_dataset(path, real_data / "voc100/images"), coco.COCO(path)
-    names, samples = (
-        (real_data / "voc100/voc.names").read_text().split(),
-        sorted(dataset.samples, key=lambda s: s.image),
-    )
+    guesses = json.loads((real_data / "voc100/dets/coco_format/coco_dets.json").read_text())
+    names, samples = [category["name"] for category in guesses["categories"]], dataset.samples
     image_ids = {image["file_name"]: image["id"] for image in truth.dataset["images"]}
     category_ids = dict(zip(dataset.classes, dataset.category_ids, strict=True))
     rows, results = defaultdict(list), []
-    for row in json.loads((real_data / "voc100/dets/coco_format/coco_dets.json").read_text()):
-        (x, y, width, height), image = row["bbox"], samples[row["image_id"]].image
+    for row in guesses["annotations"]:
+        (x, y, width, height), image = row["bbox"], guesses["images"][row["image_id"]]["file_name"]
         rows[image].append(([x, y, x + width, y + height], row["score"], row["category_id"]))
-        results.append(
-            {**row, "image_id": image_ids[image.name], "category_id": category_ids[names[row["category_id"]]]}
-        )
+        results.append({**row, "image_id": image_ids[image], "category_id": category_ids[names[row["category_id"]]]})
     theirs = COCOeval(truth, truth.loadRes(results), "bbox")
     theirs.evaluate()
     theirs.accumulate()
     theirs.summarize()
 
-    ours = [found(*(list(zip(*rows[s.image], strict=True)) or [[]] * 3), tuple(names)) for s in samples]
+    ours = [found(*(list(zip(*rows[s.image.name], strict=True)) or [[]] * 3), tuple(names)) for s in samples]
     metrics = average_precision(samples, ours, dataset.classes)
     assert metrics.ap > 0.2
     assert (metrics.ap, metrics.ap50, metrics.ap75) == pytest.approx(theirs.stats[:3], abs=1e-6)

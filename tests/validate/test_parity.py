@@ -147,4 +147,4 @@ def test_finding_nothing_is_inconclusive(trained, tmp_path, command):
 
 def test_both_sides_get_the_pixels_of_a_fixed_size_engine(trained, folder, stand_in, tmp_path):
     engine = workflows.build(trained.onnx, tmp_path / "m.engine", size=(160, 160)).path
-    assert workflows.parity(engine, trained.checkpoint, trained.onnx, data=folder).verdict == "pass"
+    assert workflows.parity(engine, trained.checkpoint, trained.onnx, data=folder, device="cpu").verdict == "pass"
