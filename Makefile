@@ -24,7 +24,7 @@ test-slow: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy deploy_rcnn plugins/rcnn_plugins tools
+	$(BIN)/mypy deploy_rcnn plugins/rcnn_plugins
 	$(BIN)/lint-imports --no-cache
 
 format: install

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -22,13 +23,13 @@ class _Annotation(msgspec.Struct):
     image_id: int | str
     category_id: int
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     area: float | None = None
 
 
 class _Category(msgspec.Struct):
     id: int
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=r"\S")]
     supercategory: str | None = None
 
 

@@ -98,6 +98,7 @@ def test_boxes_are_on_the_upright_picture_and_a_size_that_disagrees_is_named(tmp
     ("annotations", "file_name", "message"),
     [
         ([{"category_id": 1, "iscrowd": 1}], "a.jpg", "Every annotation .* has iscrowd 1"),
+        ([{"category_id": 1.0, "iscrowd": 1.0}], "a.jpg", "Every annotation .* has iscrowd 1"),
         ([], "a.jpg", "no image with a usable box"),
         ([{"category_id": 2}], "a.jpg", "category 2, which it does not list"),
         ([{"category_id": 1, "bbox": [1, 2]}], "a.jpg", r"x.json is not a valid COCO file.*annotations\[0\].bbox"),
