@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install demo test test-slow test-frameworks lint format
 
 install: $(INSTALLED)
 
@@ -16,10 +16,27 @@ demo: install
 	$(BIN)/deploy-rcnn demo
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not frameworks"
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The real frameworks need an older PyTorch, and MMDetection 2 and 3 exclude each other.
+CONDA ?= micromamba
+FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
+
+.frameworks/current/installed:
+	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge \
+		"detectron2=0.6=cpu*" "mmcv=2.1.0=cpu*" mmdet=3.3.0 "setuptools<80"
+	touch $@
+
+.frameworks/mmdet2/installed:
+	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge \
+		"mmcv-full=1.7.*=cpu*" "mmdet<3" "setuptools<80"
+	touch $@
+
+test-frameworks: install $(FRAMEWORKS)
+	$(BIN)/pytest -m frameworks
 
 lint: install
 	$(BIN)/ruff check .

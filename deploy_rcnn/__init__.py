@@ -7,14 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from deploy_rcnn.errors import CheckFailed, UserError
+from deploy_rcnn.import_hints import ImportHints
 
 if TYPE_CHECKING:
     from deploy_rcnn.detections import Detections
     from deploy_rcnn.detector import Detector
+    from deploy_rcnn.two_stages import FastRCNN, ProposalGenerator
 
-__all__ = ["CheckFailed", "Detections", "Detector", "UserError"]
+__all__ = ["CheckFailed", "Detections", "Detector", "FastRCNN", "ImportHints", "ProposalGenerator", "UserError"]
 
-_LAZY = {"Detections": "detections", "Detector": "detector"}  # so that `--help` does not wait for NumPy
+# So that `--help` does not wait for NumPy, and `Detector` does not need PyTorch.
+_LAZY = {
+    "Detections": "detections",
+    "Detector": "detector",
+    "FastRCNN": "two_stages",
+    "ProposalGenerator": "two_stages",
+}
 
 
 def __getattr__(name: str) -> Any:

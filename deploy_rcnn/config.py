@@ -1,22 +1,19 @@
-"""What defines a model, apart from its weights and classes; and the presets."""
+"""What defines a model, apart from its weights and classes."""
 
 import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from deploy_rcnn.errors import UserError
 
 Size = tuple[int, int]
 """Height and width in pixels."""
 
-PAD_MULTIPLE = 32
 MAX_SIDE = 8192
 MAX_ROWS = 10_000  # of proposals or detections an image
-
-
-def padded(size: Size) -> Size:
-    return math.ceil(size[0] / PAD_MULTIPLE) * PAD_MULTIPLE, math.ceil(size[1] / PAD_MULTIPLE) * PAD_MULTIPLE
+TORCHVISION_MOBILENET = "torchvision mobilenet_v3_large"  # the one backbone that is not timm's
 
 
 @dataclass(frozen=True)
@@ -29,16 +26,19 @@ class Resize:
     short_side: int = 800
     long_side: int = 1333
     fixed: Size | None = None
+    pad_multiple: int = 32
+    # All bilinear. Pillow's averages when it shrinks; torchvision's is OpenCV's on floats, to a size rounded down.
+    method: Literal["pillow", "opencv", "torchvision"] = "pillow"
 
     def __post_init__(self) -> None:
-        if not 0 < self.short_side <= self.long_side <= MAX_SIDE:
+        if not (0 < self.short_side <= self.long_side <= MAX_SIDE and self.pad_multiple > 0):
             raise UserError(f"Cannot resize to sides of {self.short_side} and {self.long_side}.")
-        if self.fixed and not all(0 < side <= MAX_SIDE for side in self.fixed):
+        if self.fixed and not all(32 <= side <= MAX_SIDE for side in self.fixed):
             raise UserError(f"Each side of the input size must be from 32 to {MAX_SIDE}, not {self.fixed}.")
-        if self.fixed and padded(self.fixed) != self.fixed:
+        if self.fixed and self.padded(self.fixed) != self.fixed:
             raise UserError(
                 "The input size {}x{} is not a multiple of 32 on both sides. Try {}x{}.".format(
-                    *self.fixed, *padded(self.fixed)
+                    *self.fixed, *self.padded(self.fixed)
                 )
             )
 
@@ -47,11 +47,16 @@ class Resize:
             scale = min(self.fixed[0] / size[0], self.fixed[1] / size[1])
         else:
             scale = min(self.short_side / min(size), self.long_side / max(size))
-        return max(1, int(size[0] * scale + 0.5)), max(1, int(size[1] * scale + 0.5))
+        nudge = 0 if self.method == "torchvision" and not self.fixed else 0.5
+        return max(1, int(size[0] * scale + nudge)), max(1, int(size[1] * scale + nudge))
+
+    def padded(self, size: Size) -> Size:
+        height, width = (math.ceil(side / self.pad_multiple) * self.pad_multiple for side in size)
+        return height, width
 
     def input_size(self, size: Size) -> Size:
         """The smallest input that an image of this size can be given in."""
-        return self.fixed or padded(self.resized(size))
+        return self.fixed or self.padded(self.resized(size))
 
     def usual_input_size(self, sizes: Iterable[Size]) -> Size:
         return statistics.mode(map(self.input_size, sizes))
@@ -59,8 +64,19 @@ class Resize:
     @property
     def covering_sizes(self) -> set[Size]:
         """Input sizes of which one holds any image, wide or upright."""
-        short, long = padded((self.short_side, self.long_side))
+        short, long = self.padded((self.short_side, self.long_side))
         return {self.fixed} if self.fixed else {(short, long), (long, short)}
+
+
+@dataclass(frozen=True)
+class ResNetLayout:
+    """How a ResNet or ResNeXt departs from the timm model that it is built from."""
+
+    blocks: tuple[int, int, int, int]
+    groups: int = 1
+    group_width: int = 64
+    stride_in_1x1: bool = False  # as in Caffe's; later ones stride in the 3x3
+    dilated: bool = False  # the last stage dilates by 2 instead of striding (DC5)
 
 
 @dataclass(frozen=True)
@@ -68,11 +84,13 @@ class ModelConfig:
     """The defaults are the standard ResNet-50 FPN model. Stored files rely on them: they never change."""
 
     backbone: str = "resnet50.a1_in1k"  # a timm name
+    resnet: ResNetLayout | None = None
     resize: Resize = Resize()
     pixel_mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     pixel_std: tuple[float, float, float] = (58.395, 57.12, 57.375)
 
     strides: tuple[int, ...] = (4, 8, 16, 32)  # of the backbone maps that the pyramid takes, and ROIAlign reads
+    pyramid: bool = True  # without it, the backbone's one map is the only level (C4, DC5)
     pyramid_width: int = 256
 
     # One row a pyramid level. A row beyond `strides` adds a subsampled level that only the RPN sees.
@@ -80,29 +98,37 @@ class ModelConfig:
     anchor_ratios: tuple[float, ...] = (0.5, 1, 2)  # height over width
     torchvision_anchors: bool = False  # corners are rounded, and the stride is input size // grid size
 
+    rpn_convolutions: int = 1
+    limit_shrinking: bool = False  # the clamp on the width and height deltas holds on both sides
+    proposal_score_threshold: float = 0.0
     proposals_per_level: int = 1000  # before NMS
     proposals: int = 1000  # after it
     proposal_nms_iou: float = 0.7
     min_proposal_size: float = 1e-3
 
+    pooling: Literal["align", "max"] = "align"  # ROIAlign, or the RoIPool of the first papers
     crop_size: int = 7
     sampling_ratio: int = 2  # samples a bin side; 0 takes as many as the bin has pixels
     aligned: bool = True  # pixel centres lie at half-integers
     canonical_size: float = 224  # a box of this side is cropped from the stride-16 level
 
+    residual_head: bool = False  # the box head is the ResNet's last stage (C4), not the layers below
+    head_convolutions: int = 0
+    head_linear_layers: int = 2
     head_width: int = 1024
     delta_weights: tuple[float, float, float, float] = (10, 10, 5, 5)
 
     score_threshold: float = 0.05
     nms_iou: float = 0.5
     min_detection_size: float = 1e-2
+    size_filter_last: bool = False  # small boxes are dropped after the best are chosen, not before NMS
     max_detections: int = 100
 
     def __post_init__(self) -> None:
         for name in ("proposals", "proposals_per_level", "max_detections"):
             if not 1 <= getattr(self, name) <= MAX_ROWS:
                 raise UserError(f"{name.replace('_', ' ')} must be from 1 to {MAX_ROWS}, not {getattr(self, name)}.")
-        for name in ("nms_iou", "proposal_nms_iou", "score_threshold"):
+        for name in ("nms_iou", "proposal_nms_iou", "score_threshold", "proposal_score_threshold"):
             if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"{name.replace('_', ' ')} must be from 0 to 1, not {getattr(self, name)}.")
 
@@ -111,13 +137,18 @@ class ModelConfig:
         return len(self.anchor_sizes[0]) * len(self.anchor_ratios)
 
     @property
+    def crop_strides(self) -> list[int]:
+        """Those of the levels that crops come from. A second level of the same stride serves only the RPN."""
+        return list(dict.fromkeys(self.strides))
+
+    @property
     def level_areas(self) -> list[float]:
         """The box area from which ROIAlign reads each level.
 
         This is the FPN paper's floor(4 + log2(sqrt(area) / 224)), solved for the area: comparing gives every backend
         the same level, where their logarithms would not. The slack keeps a box of exactly 224 clear of rounding.
         """
-        return [0.0, *((self.canonical_size * stride / 16 * 2**-1e-6) ** 2 for stride in self.strides[1:])]
+        return [0.0, *((self.canonical_size * stride / 16 * 2**-1e-6) ** 2 for stride in self.crop_strides[1:])]
 
     def adjusted(
         self,
@@ -135,64 +166,3 @@ class ModelConfig:
             proposals_per_level=max(self.proposals_per_level, proposals or 0),
             **{name: value for name, value in given.items() if value is not None},  # type: ignore[arg-type]
         )
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a preset trains."""
-
-    pretrained: bool = True
-    batch_size: int = 4
-    learning_rate: float = 2e-4
-    backbone_learning_rate: float = 1e-4
-    box_samples: int = 512  # proposals an image that the box head learns from
-
-
-@dataclass(frozen=True)
-class Preset:
-    config: ModelConfig
-    recipe: Recipe
-
-
-PRESETS = {
-    "r50-fpn": Preset(ModelConfig(), Recipe()),
-    "r18-fpn": Preset(
-        ModelConfig(backbone="resnet18.a1_in1k", resize=Resize(608, 1024), pyramid_width=128, head_width=512),
-        Recipe(learning_rate=5e-4, backbone_learning_rate=2e-4, box_samples=256),
-    ),
-    "mobile": Preset(
-        ModelConfig(
-            backbone="mobilenetv3_large_100.ra_in1k",
-            resize=Resize(320, 640),
-            strides=(8, 16, 32),
-            pyramid_width=64,
-            anchor_sizes=((20, 32), (52, 80), (128, 208)),
-            proposals_per_level=300,
-            proposals=200,
-            canonical_size=112,
-            head_width=256,
-        ),
-        Recipe(learning_rate=1.5e-3, backbone_learning_rate=5e-4, box_samples=96),
-    ),
-    "tiny": Preset(
-        ModelConfig(
-            backbone="test_resnet",
-            resize=Resize(128, 224),
-            strides=(8, 16),
-            pyramid_width=32,
-            anchor_sizes=((24,), (48,)),
-            proposals_per_level=100,
-            proposals=50,
-            crop_size=5,
-            canonical_size=48,
-            head_width=128,
-        ),
-        Recipe(pretrained=False, batch_size=8, learning_rate=3e-3, backbone_learning_rate=3e-3, box_samples=32),
-    ),
-}
-
-
-def find_preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise UserError(f"There is no preset '{name}'. Choose from {', '.join(PRESETS)}.")
-    return PRESETS[name]

@@ -32,6 +32,7 @@ OP_DOMAIN = "deploy_rcnn"
 SELECT_PROPOSALS = "SelectProposals"
 BATCHED_NMS = "BatchedNms"
 ROI_ALIGN = "MultiLevelRoiAlign"
+ROI_POOL = "MultiLevelRoiPool"  # in place of the last, in a model with max pooling
 
 
 def pyramid_names(levels: int) -> list[str]:

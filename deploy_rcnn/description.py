@@ -22,6 +22,7 @@ class Description:
     classes: tuple[str, ...]
     category_ids: tuple[int, ...]  # the training data's own id for each class
     usual_size: Size | None = None  # the input size that most training images had
+    imported_from: str | None = None  # the framework that the weights were trained in, if not this one
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:

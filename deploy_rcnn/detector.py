@@ -6,30 +6,22 @@ from pathlib import Path
 from typing import overload
 
 from deploy_rcnn.detections import Detections
-from deploy_rcnn.errors import UserError, require_file, require_torch
+from deploy_rcnn.errors import UserError
+from deploy_rcnn.import_hints import NO_HINTS, ImportHints
+from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, kind_of, load_model
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
 
-CHECKPOINT, ONNX, ENGINE = ".safetensors", ".onnx", ".engine"
 
-
-def kind_of(path: Path) -> str:
-    require_file(path)
-    if path.suffix.lower() not in (CHECKPOINT, ONNX, ENGINE):
-        raise UserError(f"{path} is not a model. Give a {CHECKPOINT}, {ONNX} or {ENGINE} file.")
-    return path.suffix.lower()
-
-
-def open_backend(path: Path, device: str | None = None, stages: bool = False) -> Backend:
+def open_backend(path: Path, device: str | None = None, stages: bool = False, hints: ImportHints = NO_HINTS) -> Backend:
     """Each runtime is imported only for its own kind of file. With no `device`, a usable GPU is taken."""
     kind = kind_of(path)
-    if kind == CHECKPOINT:
-        require_torch(f"Running {path}")
+    if kind not in (ONNX, ENGINE):
+        model = load_model(path, hints)
         from deploy_rcnn.model.backend import TorchBackend
-        from deploy_rcnn.model.checkpoint import load_checkpoint
 
-        return TorchBackend(load_checkpoint(path), device, stages)
+        return TorchBackend(model, device, stages)
     if device not in (None, "cuda") and (kind, device) != (ONNX, "cpu"):
         raise UserError(f"{path} cannot run on '{device}'. An ONNX file takes cpu or cuda, and an engine cuda.")
     if kind == ONNX:
@@ -55,13 +47,21 @@ class Detector:
     Args:
         device: "cpu" or "cuda". By default, a GPU if one is usable.
         threshold: the lowest score to return. By default, all that the model keeps.
+        hints: for another framework's checkpoint, what its file does not say.
     """
 
-    def __init__(self, model: str | os.PathLike, device: str | None = None, threshold: float | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike,
+        device: str | None = None,
+        threshold: float | None = None,
+        hints: ImportHints = NO_HINTS,
+    ) -> None:
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
+        check_hints(hints, Path(model))
         self.threshold = threshold
-        self._backend: Backend | None = open_backend(Path(model), device)
+        self._backend: Backend | None = open_backend(Path(model), device, hints=hints)
         self.classes = self._backend.description.classes
 
     @overload

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +95,10 @@ class Prepared:
     original_size: Size
     input_size: Size  # what it is to be padded to
 
+    def to_network(self, boxes: NDArray[Any]) -> NDArray[np.float32]:
+        """[N, 4] boxes, from the original's pixels to the network's."""
+        return (boxes * np.tile(np.divide(self.pixels.shape[:2], self.original_size)[::-1], 2)).astype(np.float32)
+
     def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """[N, 4] boxes, from the network's pixels to the original's."""
         (height, width), (new_height, new_width) = self.original_size, self.pixels.shape[:2]
@@ -110,7 +115,17 @@ def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = (
     if input_sizes:
         holding = [size for size in input_sizes if size[0] >= height and size[1] >= width]
         input_size = min(holding, key=lambda size: size[0] * size[1])
-    return Prepared(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)), original, input_size)
+    return Prepared(_resample(image, (width, height), resize.method), original, input_size)
+
+
+def _resample(image: Image.Image, width_height: tuple[int, int], method: str) -> NDArray[Any]:
+    if method == "pillow":
+        return np.asarray(image.resize(width_height, Image.Resampling.BILINEAR))
+    import cv2
+
+    if method == "opencv":
+        return cv2.resize(np.asarray(image), width_height)
+    return cv2.convertScaleAbs(cv2.resize(np.asarray(image, np.float32), width_height))
 
 
 def pad_batch(images: Sequence[NDArray[np.uint8]], size: Size) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from deploy_rcnn.cli import reports
-from deploy_rcnn.cli.options import Data, Device, Images, InputSize, Json, Model, parse_classes, parse_size
+from deploy_rcnn.cli.options import Data, Device, Images, InputSize, Json, Model, parse_size, with_import_options
 from deploy_rcnn.cli.terminal import progress_bars
-from deploy_rcnn.config import PRESETS
+from deploy_rcnn.import_hints import ImportHints
+from deploy_rcnn.presets import PRESETS
 
 app = Typer(
     help="Train a Faster R-CNN, export it to ONNX, build a TensorRT engine, and prove that they agree.",
@@ -42,12 +43,16 @@ def data(data: Data, images: Images = None, json: Json = False) -> None:
 
 
 @app.command()
+@with_import_options
 def train(
+    hints: ImportHints,
     data: Data,
     out: Annotated[Path, Option(metavar="RUN", help="A new folder for the checkpoint, ONNX file and engine.")],
     images: Images = None,
     model: Annotated[str | None, Option(metavar="|".join(PRESETS), help="By default, one for this hardware.")] = None,
     backbone: Annotated[str | None, Option(metavar="NAME", help="A timm model, in place of the preset's.")] = None,
+    init: Annotated[Path | None, Option(metavar="MODEL", help="A checkpoint to fine-tune, from any framework.")] = None,
+    pooling: Annotated[str | None, Option(metavar="align|max", help="ROIAlign, the default, or RoIPool.")] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="By default 12 to 100, the more for less data.")] = None,
     minutes: Annotated[float | None, Option(metavar="M", help="Time from launch to the best checkpoint.")] = None,
     size: InputSize = None,
@@ -65,11 +70,14 @@ def train(
             images=images,
             model=model,
             backbone=backbone,
+            init=init,
+            pooling=pooling,
             epochs=epochs,
             minutes=minutes,
             size=parse_size(size),
             seed=seed,
             device=device,
+            hints=hints,
             progress=progress,
             started=started,
         )
@@ -78,14 +86,17 @@ def train(
 
 
 @app.command()
+@with_import_options
 def export(
-    model: Annotated[Path, Argument(metavar="CHECKPOINT")],
+    hints: ImportHints,
+    model: Annotated[
+        Path, Argument(metavar="CHECKPOINT", help="Ours, or torchvision's, detectron2's or MMDetection's.")
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="M.onnx")],
     size: InputSize = None,
     max_detections: Annotated[int | None, Option(metavar="K", help="The most detections an image.")] = None,
     proposals: Annotated[int | None, Option(metavar="R", help="Proposals an image for the box head.")] = None,
     nms_iou: Annotated[float | None, Option(metavar="T", help="The final NMS's IoU threshold.")] = None,
-    classes: Annotated[str | None, Option(metavar="NAMES", help="New names: a,b,c or a file of lines.")] = None,
 ) -> None:
     """Write a checkpoint as one ONNX file."""
     from deploy_rcnn import workflows
@@ -98,10 +109,10 @@ def export(
             max_detections=max_detections,
             proposals=proposals,
             nms_iou=nms_iou,
-            classes=parse_classes(classes),
+            hints=hints,
             progress=progress,
         )
-    reports.show_export(model, path)
+    reports.show_export(model, path, hints)
 
 
 @app.command()
@@ -133,7 +144,9 @@ def build(
 
 
 @app.command()
+@with_import_options
 def predict(
+    hints: ImportHints,
     model: Model,
     inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Image files and folders.")],
     json: Json = False,
@@ -145,12 +158,16 @@ def predict(
     from deploy_rcnn import workflows
 
     with progress_bars() as progress:
-        found = workflows.predict(model, inputs, threshold=threshold, draw=draw, device=device, progress=progress)
+        found = workflows.predict(
+            model, inputs, threshold=threshold, draw=draw, device=device, hints=hints, progress=progress
+        )
     reports.show_predictions(found, json)
 
 
 @app.command("eval")
+@with_import_options
 def evaluate(
+    hints: ImportHints,
     model: Model,
     data: Data,
     split: Annotated[str | None, Option(metavar="NAME", help="By default test, else val, else all.")] = None,
@@ -162,13 +179,17 @@ def evaluate(
     from deploy_rcnn import workflows
 
     with progress_bars() as progress:
-        result = workflows.evaluate(model, data, split=split, images=images, device=device, progress=progress)
+        result = workflows.evaluate(
+            model, data, split=split, images=images, device=device, hints=hints, progress=progress
+        )
     reports.show_evaluation(result, json)
 
 
 @app.command()
+@with_import_options
 def parity(
-    reference: Annotated[Path, Argument(metavar="REFERENCE")],
+    hints: ImportHints,
+    reference: Annotated[Path, Argument(metavar="REFERENCE", help="A model, or a COCO results file.")],
     candidates: Annotated[list[Path], Argument(metavar="CANDIDATE...")],
     data: Annotated[Path, Option("--data", metavar="DATA", help="A data set, or a folder of images.")],
     images: Images = None,
@@ -181,7 +202,14 @@ def parity(
 
     with progress_bars() as progress:
         result = workflows.parity(
-            reference, *candidates, data=data, images=images, stages=stages, device=device, progress=progress
+            reference,
+            *candidates,
+            data=data,
+            images=images,
+            stages=stages,
+            device=device,
+            hints=hints,
+            progress=progress,
         )
     (reports.show_json if json else reports.show_parity)(result)
     raise Exit(_EXIT_STATUS[result.verdict])

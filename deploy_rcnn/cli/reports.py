@@ -15,6 +15,7 @@ from deploy_rcnn.cli.terminal import stdout
 
 if TYPE_CHECKING:
     from deploy_rcnn.engine.checked_build import Built
+    from deploy_rcnn.import_hints import ImportHints
     from deploy_rcnn.workflows.comparing import Parity
     from deploy_rcnn.workflows.diagnosing import Part
     from deploy_rcnn.workflows.inference import Evaluation, Prediction
@@ -79,9 +80,10 @@ def show_demo(demo: Demo) -> None:
     _next(["train", "YOUR_DATA", "--out", "run"])
 
 
-def show_export(checkpoint: Path, onnx: Path) -> None:
+def show_export(checkpoint: Path, onnx: Path, hints: ImportHints) -> None:
+    repeat = ["SAME_IMPORT_OPTIONS"] if hints.given() - {"classes"} else []
     stdout.print(f"Wrote {onnx} ({onnx.stat().st_size / 1e6:.1f} MB).")
-    _next(["parity", checkpoint, onnx, "--data", "IMAGES"], ["build", onnx, "-o", onnx.with_suffix(".engine")])
+    _next(["parity", checkpoint, onnx, "--data", "IMAGES", *repeat], ["build", onnx, "-o", onnx.with_suffix(".engine")])
 
 
 def show_build(built: Built) -> None:

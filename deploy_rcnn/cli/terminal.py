@@ -19,7 +19,14 @@ def show_error(message: str) -> None:
 
 
 class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() in self.said:  # as when one file is opened twice
+            return
+        self.said.add(record.getMessage())
         if record.levelno >= logging.WARNING:
             stderr.print(f"warning: {record.getMessage()}", style="yellow")
         else:

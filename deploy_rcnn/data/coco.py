@@ -105,9 +105,7 @@ def _add_records(found: Annotations, file: Path, document: _Document, split: str
     ]
     for image in document.images:
         try:
-            path = images.find([image.file_name], file, split)
-            found.records.append(
-                Record(file, path, split, (image.height or 0, image.width or 0), labels[str(image.id)])
-            )
+            path, size = images.find([image.file_name], file, split), (image.height or 0, image.width or 0)
+            found.records.append(Record(file, path, split, size, labels[str(image.id)], str(image.id)))
         except UserError as error:
             found.problems.append(f"{error} The image is left out.")

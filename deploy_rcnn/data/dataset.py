@@ -48,6 +48,7 @@ class Record:
     split: str
     stated_size: Size  # zeros where the file does not say
     labels: list[Label]
+    image_id: str  # the data's own, by which a results file refers to it
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Sample:
     labels: NDArray[np.int64]  # [N]
     crowd: NDArray[np.bool_]  # [N]: regions of many objects, which are neither learnt nor scored
     areas: NDArray[np.float64]  # [N]
+    image_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -142,4 +144,5 @@ def _checked(record: Record, classes: dict[str, int], problems: list[str]) -> Sa
         np.array([classes[label.name] for label in kept], np.int64),
         np.array([label.crowd for label in kept], bool),
         np.array([label.area or (b[2] - b[0]) * (b[3] - b[1]) for label, b in zip(kept, boxes, strict=True)], float),
+        record.image_id,
     )

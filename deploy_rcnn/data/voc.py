@@ -28,7 +28,7 @@ def read_voc(root: Path, files: list[Path], images: ImageIndex) -> Annotations |
                 names = [file.stem, document.findtext("filename", "").strip()]
                 if Path(names[1]).stem == file.stem:
                     names.reverse()
-                found.records.append(Record(file, images.find(names, file, split), split, size, labels))
+                found.records.append(Record(file, images.find(names, file, split), split, size, labels, file.stem))
             except UserError as error:
                 found.problems.append(f"{error} The image is left out.")
     annotated = {(file.parent.parent, file.stem) for file in documents}

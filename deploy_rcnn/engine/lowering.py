@@ -16,6 +16,7 @@ from deploy_rcnn.graph.nms import static_nms
 from deploy_rcnn.graph.nodes import Body, replace_nodes
 from deploy_rcnn.graph.proposals import select_proposals
 from deploy_rcnn.graph.roi_align import static_roi_align
+from deploy_rcnn.graph.roi_pool import static_roi_pool
 from rcnn_plugins import NAMESPACE
 from rcnn_plugins.plugin import Plugin
 
@@ -26,6 +27,7 @@ _STATIC_BODIES: dict[str, Body] = {
     contract.SELECT_PROPOSALS: select_proposals,
     contract.BATCHED_NMS: static_nms,
     contract.ROI_ALIGN: static_roi_align,
+    contract.ROI_POOL: static_roi_pool,
 }
 
 
@@ -69,4 +71,5 @@ def _plugin_bodies(capability: int) -> dict[str, Body]:
         contract.SELECT_PROPOSALS: body(proposals.select_proposals),
         contract.BATCHED_NMS: body(nms.batched_nms),
         contract.ROI_ALIGN: body(roi_align.roi_align),
+        contract.ROI_POOL: static_roi_pool,  # it has no kernel
     }

@@ -8,12 +8,13 @@ import torch
 from deploy_rcnn import contract
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
-from deploy_rcnn.ops.roi_align import roi_align
+from deploy_rcnn.ops.roi_align import roi_align, roi_pool
 
 OP_TYPES = {
     select_proposals: contract.SELECT_PROPOSALS,
     batched_nms: contract.BATCHED_NMS,
     roi_align: contract.ROI_ALIGN,
+    roi_pool: contract.ROI_POOL,
 }
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn import contract
-from deploy_rcnn.config import PAD_MULTIPLE
 from deploy_rcnn.description import METADATA_KEY
 from deploy_rcnn.export.symbolic import decompositions
 from deploy_rcnn.graph.nodes import add_functions
@@ -37,10 +36,10 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     description = model.description
     fixed = description.config.resize.fixed
     names = [*contract.OUTPUTS, *contract.stage_names(description.levels)]
-    size = fixed or (7 * PAD_MULTIPLE, 9 * PAD_MULTIPLE)
+    size = fixed or (7 * 32, 9 * 32)
     example = (torch.zeros((2, *size, 3), dtype=torch.uint8), torch.tensor([size] * 2, dtype=torch.int32))
-    batch = torch.export.Dim("batch")
-    sides = {} if fixed else {axis: PAD_MULTIPLE * torch.export.Dim(name) for axis, name in ((1, "rows"), (2, "cols"))}
+    batch, multiple = torch.export.Dim("batch"), description.config.resize.pad_multiple
+    sides = {} if fixed else {axis: multiple * torch.export.Dim(name) for axis, name in ((1, "rows"), (2, "columns"))}
     with torch.no_grad(), _quiet():
         program = torch.export.export(
             _Flat(model, names).eval(),

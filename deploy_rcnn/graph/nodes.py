@@ -11,6 +11,7 @@ from deploy_rcnn.graph.builder import Builder, Value
 from deploy_rcnn.graph.nms import standard_nms
 from deploy_rcnn.graph.proposals import select_proposals
 from deploy_rcnn.graph.roi_align import standard_roi_align
+from deploy_rcnn.graph.roi_pool import standard_roi_pool
 
 Body = Callable[..., Sequence[Value]]
 """Takes a builder, a node's inputs, and its attributes by keyword. Returns its outputs."""
@@ -19,6 +20,7 @@ STANDARD_BODIES: dict[str, Body] = {
     contract.SELECT_PROPOSALS: select_proposals,
     contract.BATCHED_NMS: standard_nms,
     contract.ROI_ALIGN: standard_roi_align,
+    contract.ROI_POOL: standard_roi_pool,
 }
 
 

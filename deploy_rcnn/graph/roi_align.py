@@ -2,19 +2,12 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from deploy_rcnn.graph.builder import Builder, Value
-
-
-def _levels(g: Builder, boxes: Value, min_areas: Sequence[float]) -> Value:
-    """int64 [n] for boxes [n, 4]."""
-    sides = boxes.slice(1, 2) - boxes.slice(1, 0, 2)
-    reached = sides.slice(1, 0, 1) * sides.slice(1, 1) >= list(min_areas)
-    return g.Max(g.ReduceSum(reached.long(), [1], keepdims=0) - 1, 0)
+from deploy_rcnn.graph.crops import CellTable, Regions, over_grids
 
 
 def standard_roi_align(
@@ -26,26 +19,21 @@ def standard_roi_align(
     sampling_ratio: int,
     aligned: int,
 ) -> list[Value]:
-    *features, boxes = inputs
-    flat = boxes.reshape(-1, 4)
-    levels = _levels(g, flat, min_areas)
-    members = [g.NonZero(g.Equal(levels, level)).reshape(-1) for level in range(len(features))]
-    crops = [
-        g.RoiAlign(
-            feature.float(),
-            g.Gather(flat, index),
-            index // boxes.size(1),
+    regions = Regions(g, inputs, min_areas, crop_size)
+
+    def pool(level: int, boxes: Value, images: Value) -> Value:
+        return g.RoiAlign(
+            regions.features[level].float(),
+            boxes,
+            images,
             output_height=crop_size,
             output_width=crop_size,
             sampling_ratio=sampling_ratio,
-            spatial_scale=1 / stride,
+            spatial_scale=1 / strides[level],
             coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
         )
-        for feature, stride, index in zip(features, strides, members, strict=True)
-    ]
-    _, original_order = g.node("TopK", g.Concat(*members, axis=0), flat.size(0), largest=0, outputs=2)
-    ordered = g.Transpose(g.Gather(g.Concat(*crops, axis=0), original_order), perm=[0, 2, 3, 1])
-    return [_as_output(g, ordered, boxes, features[0], crop_size)]
+
+    return regions.level_by_level(pool)
 
 
 class _Axis(NamedTuple):
@@ -75,16 +63,9 @@ def static_roi_align(
     sampling_ratio: int,
     aligned: int,
 ) -> list[Value]:
-    """All levels become one table with a row a cell, so each box gathers from its own level and from no other."""
-    *features, boxes = inputs
-    channels, flat = features[0].shape[1], boxes.reshape(-1, 4)
-    blocks = [g.Transpose(feature, perm=[0, 2, 3, 1]).reshape(-1, channels) for feature in features]
-    table, levels = g.Concat(*blocks, axis=0), _levels(g, flat, min_areas).unsqueeze(1)
-    height, width = (g.Gather(g.vector(*(feature.size(axis) for feature in features)), levels) for axis in (2, 3))
-    level_starts = g.vector(0, *accumulate(block.size(0) for block in blocks[:-1]))
-    image = g.Range(0, g.Squeeze(flat.size(0)), 1).unsqueeze(1) // boxes.size(1)
-    first_row = g.Gather(level_starts, levels) + image * height * width
-    scaled = flat * g.Gather([1 / stride for stride in strides], levels) - (0.5 if aligned else 0.0)
+    regions = Regions(g, inputs, min_areas, crop_size)
+    table = CellTable(regions, strides)
+    scaled = table.boxes - (0.5 if aligned else 0.0)
 
     def lay_out(axis: int, cells: Value) -> _Axis:
         start = scaled.slice(1, axis, axis + 1)
@@ -93,33 +74,21 @@ def static_roi_align(
         samples = g.value(float(sampling_ratio)) if sampling_ratio else g.Ceil(length)
         return _Axis(start + length * np.arange(crop_size, dtype=np.float32), length, samples, cells.float())
 
-    across, down = lay_out(0, width), lay_out(1, height)
+    across, down = lay_out(0, table.width), lay_out(1, table.height)
 
     def sample(row: Value | float, column: Value | float) -> Value:
         """[n, P, P, F]: the features at one sample of every bin."""
         columns = across.taps(g, column)
         terms = [
-            g.Gather(table, (first_row + y * width).unsqueeze(2) + x.unsqueeze(1)).float()
-            * (y_weight.unsqueeze(2, 3) * x_weight.unsqueeze(1, 3))
+            table.read(y, x) * (y_weight.unsqueeze(2, 3) * x_weight.unsqueeze(1, 3))
             for y, y_weight in down.taps(g, row)
             for x, x_weight in columns
         ]
         return reduce(g.Add, terms)
 
-    def add_sample(step: Value, total: Value) -> list[Value]:
-        per_row = g.Max(across.samples, 1.0).long()
-        row = step // per_row
-        return [total + sample(row.float(), (step - row * per_row).float())]
-
-    samples = g.Max(down.samples * across.samples, 1.0)
     if sampling_ratio:
         steps = [float(step) for step in range(sampling_ratio)]
         total = reduce(g.Add, (sample(row, column) for row in steps for column in steps))
     else:
-        (total,) = g.repeat(samples.max().long(), add_sample, g.full(0.0, flat.size(0), crop_size, crop_size, channels))
-    return [_as_output(g, total / samples.reshape(-1, 1, 1, 1), boxes, features[0], crop_size)]
-
-
-def _as_output(g: Builder, crops: Value, boxes: Value, feature: Value, crop_size: int) -> Value:
-    shape = (boxes.size(0), boxes.shape[1], crop_size, crop_size, feature.shape[1])
-    return g.Cast(crops, to=feature.dtype).reshape(*shape)
+        total = over_grids(g, down.samples, across.samples, lambda y, x, sum: sum + sample(y, x), regions.filled(0.0))
+    return regions.as_output(total / g.Max(down.samples * across.samples, 1.0).reshape(-1, 1, 1, 1))

@@ -1,36 +1,81 @@
-"""The backbone, from timm, and the feature pyramid on top of it."""
+"""The backbone: any timm model that has feature maps."""
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
+import torchvision
 from torch import Tensor, nn
 
-from deploy_rcnn.config import ModelConfig
+from deploy_rcnn.config import TORCHVISION_MOBILENET, ModelConfig, ResNetLayout
 from deploy_rcnn.errors import UserError
 
 
-def make_backbone(name: str, strides: tuple[int, ...], pretrained: bool) -> Any:
-    """A timm model that returns its last feature map at each of `strides`."""
+def make_backbone(config: ModelConfig, pretrained: bool) -> tuple[nn.Module, list[int]]:
+    """A module that returns a feature map for each of the config's strides, and their numbers of channels."""
+    if config.backbone == TORCHVISION_MOBILENET:
+        return _TorchvisionMobileNet(), [160, 960]
+    backbone = _from_timm(config, (32,) if config.resnet and config.resnet.dilated else config.strides, pretrained)
+    return backbone, backbone.feature_info.channels()
+
+
+def last_stage(config: ModelConfig, pretrained: bool) -> tuple[nn.Module, int]:
+    """The stage of a ResNet that C4 runs on the crops, and its number of channels."""
+    whole = _from_timm(config, (32,), pretrained)
+    if not hasattr(whole, "layer4"):
+        raise UserError(f"The box head of a C4 model is a ResNet's last stage, and '{config.backbone}' is no ResNet.")
+    return whole.layer4, whole.feature_info.channels()[0]
+
+
+def _from_timm(config: ModelConfig, strides: tuple[int, ...], pretrained: bool) -> Any:
+    name, layout = config.backbone, config.resnet
     _settings(name)
+    shape: dict[str, Any] = {"features_only": True}
+    if layout:
+        shape |= {"layers": layout.blocks, "cardinality": layout.groups, "base_width": layout.group_width}
     try:
         with torch.device("meta"):
-            offered = timm.create_model(name, features_only=True).feature_info.reduction()  # type: ignore
+            offered = timm.create_model(name, **shape).feature_info.reduction()  # type: ignore
     except RuntimeError as error:
         raise UserError(f"The timm model '{name}' cannot be a backbone: {error}") from error
     index = {stride: position for position, stride in enumerate(offered)}
     if not set(strides) <= set(index):
         raise UserError(f"'{name}' has feature maps at strides {offered}, and the pyramid needs {list(strides)}.")
     try:
-        return timm.create_model(name, pretrained, features_only=True, out_indices=[index[s] for s in strides])
+        backbone = timm.create_model(name, pretrained, out_indices=[index[stride] for stride in strides], **shape)
     except (OSError, RuntimeError) as error:
         raise UserError(
             f"Cannot get the ImageNet weights of '{name}' from huggingface.co: {error} "
             "With no network, copy them into the Hugging Face cache, or train `--model tiny` from scratch."
         ) from error
+    if layout:
+        _move_strides(backbone, layout)
+    return backbone
+
+
+def _move_strides(resnet: Any, layout: ResNetLayout) -> None:
+    for block in resnet.modules():
+        if layout.stride_in_1x1 and isinstance(block, timm.models.resnet.Bottleneck):
+            block.conv1.stride, block.conv2.stride = block.conv2.stride, (1, 1)
+    for layer in resnet.layer4.modules() if layout.dilated else ():
+        if isinstance(layer, nn.Conv2d):
+            layer.stride = (1, 1)
+            if layer.kernel_size == (3, 3):
+                layer.dilation = layer.padding = (2, 2)
+
+
+class _TorchvisionMobileNet(nn.Sequential):
+    """torchvision's detector takes the first and the last of MobileNetV3's maps at stride 32."""
+
+    def __init__(self) -> None:
+        super().__init__(*torchvision.models.mobilenet_v3_large(norm_layer=nn.BatchNorm2d).features)
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        maps = list(accumulate(self, lambda features, layer: layer(features), initial=pixels))[1:]
+        return [maps[13], maps[16]]
 
 
 def prepare_fine_tuning(backbone: nn.Module) -> None:
@@ -66,26 +111,3 @@ def _settings(name: str) -> Any:
         if timm.is_model(name):
             return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     raise UserError(f"timm has no model named '{name}'. `timm.list_models(pretrained=True)` gives the names.")
-
-
-class FeaturePyramid(nn.Module):
-    def __init__(self, channels: list[int], config: ModelConfig) -> None:
-        super().__init__()
-        width = config.pyramid_width
-        self.laterals = nn.ModuleList(nn.Conv2d(depth, width, 1) for depth in channels)
-        self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
-        self.extra_levels = len(config.anchor_sizes) - len(channels)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
-                nn.init.kaiming_uniform_(layer.weight, a=1)
-                nn.init.zeros_(layer.bias)
-
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """From the backbone's maps to [B, F, h, w] for each level. Both lists go from fine to coarse."""
-        merged = [lateral(features) for lateral, features in zip(self.laterals, maps, strict=True)]
-        for level in reversed(range(len(merged) - 1)):
-            merged[level] = merged[level] + F.interpolate(merged[level + 1], scale_factor=2.0)
-        pyramid = [output(features) for output, features in zip(self.outputs, merged, strict=True)]
-        for _ in range(self.extra_levels):
-            pyramid.append(F.max_pool2d(pyramid[-1], kernel_size=1, stride=2))
-        return pyramid

@@ -21,7 +21,7 @@ def find_device(name: str | None) -> torch.device:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """By default cuDNN keeps 10 bits of each FP32 input, which is too few for a reference."""
     allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
@@ -37,7 +37,7 @@ class TorchBackend(Backend):
         self.model = model.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        with torch.no_grad(), _without_tf32():
+        with torch.no_grad(), without_tf32():
             tensors = self.model(*(torch.as_tensor(x, device=self.device) for x in (images, image_sizes))).named()
         return {name: tensors[name].cpu().numpy() for name in self.output_names}
 

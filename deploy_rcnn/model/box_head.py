@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
-from deploy_rcnn.model.rpn import Proposals
-from deploy_rcnn.ops.boxes import clip, decode, large_enough
+from deploy_rcnn.model.backbone import last_stage
+from deploy_rcnn.model.rpn import Proposals, convolutions
+from deploy_rcnn.ops.boxes import clip, decode, large_enough, limit_shrinking
 from deploy_rcnn.ops.nms import batched_nms
-from deploy_rcnn.ops.roi_align import differentiable_roi_align, roi_align
+from deploy_rcnn.ops.roi_align import differentiable_roi_align, differentiable_roi_pool, roi_align, roi_pool
 from rcnn_plugins import EMPTY
 
 
@@ -20,16 +21,19 @@ class HeadOutputs(NamedTuple):
 
 
 class BoxHead(nn.Module):
-    def __init__(self, config: ModelConfig, classes: int) -> None:
+    def __init__(self, config: ModelConfig, classes: int, pretrained: bool = False) -> None:
         super().__init__()
         self.config = config
-        width = config.head_width
-        self.trunk = nn.Sequential(
-            nn.Linear(config.crop_size**2 * config.pyramid_width, width),
-            nn.ReLU(inplace=True),
-            nn.Linear(width, width),
-            nn.ReLU(inplace=True),
-        )
+        self.convolutions: nn.Module
+        self.trunk = nn.Sequential()
+        if config.residual_head:
+            self.convolutions, width = last_stage(config, pretrained)
+        else:
+            self.convolutions = convolutions(config.pyramid_width, config.head_convolutions)
+            width = config.crop_size**2 * config.pyramid_width
+            for _ in range(config.head_linear_layers):
+                self.trunk.extend([nn.Linear(width, config.head_width), nn.ReLU(inplace=True)])
+                width = config.head_width
         self.logits = nn.Linear(width, classes + 1)
         self.deltas = nn.Linear(width, 4 * classes)
         for layer, deviation in ((self.logits, 0.01), (self.deltas, 0.001)):
@@ -37,25 +41,34 @@ class BoxHead(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, pyramid: list[Tensor], boxes: Tensor) -> HeadOutputs:
-        config, (batch, rows) = self.config, boxes.shape[:2]
-        crops = (differentiable_roi_align if pyramid[0].requires_grad else roi_align)(
-            pyramid[: len(config.strides)],
-            boxes,
-            list(config.strides),
-            config.level_areas,
-            config.crop_size,
-            config.sampling_ratio,
-            config.aligned,
-        )
-        hidden = self.trunk(crops.reshape(batch * rows, -1))
+        crops, (batch, rows) = self.crop(pyramid, boxes), boxes.shape[:2]
+        maps = self.convolutions(crops.flatten(0, 1).permute(0, 3, 1, 2))
+        hidden = self.trunk(maps.mean((2, 3)) if self.config.residual_head else maps.permute(0, 2, 3, 1).flatten(1))
         logits, deltas = self.logits(hidden), self.deltas(hidden)
         return HeadOutputs(crops, logits.reshape(batch, rows, -1), deltas.reshape(batch, rows, -1, 4))
+
+    def crop(self, pyramid: list[Tensor], boxes: Tensor) -> Tensor:
+        config, learning = self.config, pyramid[0].requires_grad
+        shared = (pyramid[: len(config.crop_strides)], boxes, config.crop_strides, config.level_areas, config.crop_size)
+        if config.pooling == "max":
+            return (differentiable_roi_pool if learning else roi_pool)(*shared)
+        return (differentiable_roi_align if learning else roi_align)(*shared, config.sampling_ratio, config.aligned)
 
     def detect(self, head: HeadOutputs, proposals: Proposals, image_sizes: Tensor) -> tuple[Tensor, ...]:
         """The four outputs of the graph contract."""
         config = self.config
         scores = head.logits.float().softmax(-1)[..., :-1].transpose(1, 2)  # [B, C, R]
-        boxes = decode(head.deltas.transpose(1, 2), proposals.boxes[:, None], config.delta_weights)
-        boxes = clip(boxes, image_sizes)
-        scores = torch.where(proposals.real[:, None] & large_enough(boxes, config.min_detection_size), scores, EMPTY)
-        return batched_nms(boxes, scores, config.nms_iou, config.score_threshold, config.max_detections)
+        deltas = limit_shrinking(head.deltas, config.delta_weights) if config.limit_shrinking else head.deltas
+        boxes = clip(decode(deltas.transpose(1, 2), proposals.boxes[:, None], config.delta_weights), image_sizes)
+        usable = proposals.real[:, None]
+        if not config.size_filter_last:
+            usable = usable & large_enough(boxes, config.min_detection_size)
+        scores = torch.where(usable, scores, EMPTY)
+        found = batched_nms(boxes, scores, config.nms_iou, config.score_threshold, config.max_detections)
+        return self._without_small(*found[1:]) if config.size_filter_last else found
+
+    def _without_small(self, boxes: Tensor, scores: Tensor, classes: Tensor) -> tuple[Tensor, ...]:
+        """With each row a group of its own, NMS suppresses nothing, and only closes the gaps."""
+        scores = torch.where(large_enough(boxes, self.config.min_detection_size), scores, 0.0)
+        count, boxes, scores, rows = batched_nms(boxes[:, :, None], scores[:, :, None], 1.0, 0.0, scores.shape[1])
+        return count, boxes, scores, classes.gather(1, rows.long()) * (scores > 0).int()

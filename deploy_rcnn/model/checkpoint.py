@@ -1,6 +1,5 @@
 """A checkpoint is one safetensors file, with the model's description in its header."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
@@ -16,8 +15,8 @@ def save_checkpoint(model: FasterRCNN, path: Path) -> None:
     write_files({path: safetensors.torch.save(weights, {METADATA_KEY: model.description.to_json()})})
 
 
-def load_checkpoint(path: Path, adjust: Callable[[Description], Description] = lambda same: same) -> FasterRCNN:
-    """The model, on the CPU and ready for inference. `adjust` may change settings that the weights do not fix."""
+def load_checkpoint(path: Path) -> FasterRCNN:
+    """The model, on the CPU and ready for inference."""
     require_file(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -25,7 +24,7 @@ def load_checkpoint(path: Path, adjust: Callable[[Description], Description] = l
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from error
-    model = FasterRCNN(adjust(description))
+    model = FasterRCNN(description)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from deploy_rcnn import contract
 from deploy_rcnn.description import Description
-from deploy_rcnn.model.backbone import FeaturePyramid, make_backbone
+from deploy_rcnn.errors import UserError
+from deploy_rcnn.model.backbone import make_backbone
 from deploy_rcnn.model.box_head import BoxHead, HeadOutputs
+from deploy_rcnn.model.pyramid import FeaturePyramid
 from deploy_rcnn.model.rpn import Proposals, RegionProposalNetwork, RpnOutputs
 
 
@@ -44,10 +46,14 @@ class FasterRCNN(nn.Module):
         super().__init__()
         self.description = description
         config = description.config
-        self.backbone = make_backbone(config.backbone, config.strides, pretrained)
-        self.pyramid = FeaturePyramid(self.backbone.feature_info.channels(), config)
+        self.backbone, channels = make_backbone(config, pretrained)
+        if not config.pyramid and channels != [config.pyramid_width]:
+            raise UserError(
+                f"'{config.backbone}' gives {channels} channels, and this model needs {config.pyramid_width}."
+            )
+        self.pyramid = FeaturePyramid(channels, config) if config.pyramid else nn.Identity()
         self.rpn = RegionProposalNetwork(config)
-        self.box_head = BoxHead(config, len(description.classes))
+        self.box_head = BoxHead(config, len(description.classes), pretrained)
         self.register_buffer("pixel_mean", torch.tensor(config.pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(config.pixel_std), persistent=False)
 
@@ -61,10 +67,13 @@ class FasterRCNN(nn.Module):
             image_sizes: int32 [B, 2]: height and width before padding.
             sample: for training, picks the boxes that the box head sees in place of the proposals.
         """
-        pyramid = self.pyramid(self.backbone(self.normalise(images, image_sizes)))
+        pyramid = self.features(images, image_sizes)
         rpn = self.rpn(pyramid, images.shape[1:3], image_sizes)
         head = self.box_head(pyramid, sample(rpn.proposals) if sample else rpn.proposals.boxes)
         return Outputs(pyramid, rpn, head, () if sample else self.box_head.detect(head, rpn.proposals, image_sizes))
+
+    def features(self, images: Tensor, image_sizes: Tensor) -> list[Tensor]:
+        return self.pyramid(self.backbone(self.normalise(images, image_sizes)))
 
     def normalise(self, images: Tensor, image_sizes: Tensor) -> Tensor:
         """[B, 3, H, W], zero outside each image whatever the padding held."""
@@ -72,3 +81,12 @@ class FasterRCNN(nn.Module):
         columns = torch.arange(images.shape[2], device=images.device) < image_sizes[:, 1:]
         inside = rows[:, :, None, None] & columns[:, None, :, None]
         return torch.where(inside, (images.float() - self.pixel_mean) / self.pixel_std, 0.0).permute(0, 3, 1, 2)
+
+
+def redescribed(model: FasterRCNN, description: Description) -> FasterRCNN:
+    """The same weights under other settings or class names."""
+    if description == model.description:
+        return model
+    changed = FasterRCNN(description)
+    changed.load_state_dict(model.state_dict())
+    return changed.train(model.training)

@@ -1,7 +1,8 @@
 """The region proposal network. Shape letters are in `contract`."""
 
+import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.ops.anchors import cell_anchors, grid_anchors
+from deploy_rcnn.ops.boxes import limit_shrinking
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
 from rcnn_plugins import EMPTY
@@ -17,6 +19,7 @@ from rcnn_plugins import EMPTY
 class Proposals(NamedTuple):
     count: Tensor  # type: ignore[assignment]  # int32 [B, 1]
     boxes: Tensor  # [B, R, 4]: best first, zero past the count
+    logits: Tensor | None = None  # [B, R], where they come from the RPN
 
     @property
     def real(self) -> Tensor:
@@ -31,6 +34,12 @@ class RpnOutputs(NamedTuple):
     proposals: Proposals
 
 
+def convolutions(width: int, count: int) -> nn.Sequential:
+    """3x3 convolutions, each with its ReLU."""
+    pairs = ((nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True)) for _ in range(count))
+    return nn.Sequential(*chain.from_iterable(pairs))
+
+
 class RegionProposalNetwork(nn.Module):
     cells: Tensor
 
@@ -38,7 +47,7 @@ class RegionProposalNetwork(nn.Module):
         super().__init__()
         self.config = config
         width = config.pyramid_width
-        self.trunk = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(inplace=True))
+        self.trunk = convolutions(width, config.rpn_convolutions)
         self.objectness = nn.Conv2d(width, config.anchors_per_cell, 1)
         self.deltas = nn.Conv2d(width, 4 * config.anchors_per_cell, 1)
         for name, parameter in self.named_parameters():
@@ -57,15 +66,17 @@ class RegionProposalNetwork(nn.Module):
         starts = torch.tensor([0, *accumulate(level.shape[0] for level in levels)], dtype=torch.int32)
         boxes, scores = select_proposals(
             objectness.detach(),
-            deltas.detach(),
+            limit_shrinking(deltas.detach()) if config.limit_shrinking else deltas.detach(),
             anchors,
             starts.to(anchors.device),
             image_sizes,
             config.proposals_per_level * (2 if self.training else 1),
             config.min_proposal_size,
         )
-        count, boxes, _, _ = batched_nms(boxes, scores, config.proposal_nms_iou, EMPTY, config.proposals)
-        return RpnOutputs(anchors, objectness, deltas, Proposals(count, boxes))
+        lowest = config.proposal_score_threshold
+        lowest_logit = math.log(lowest / max(1 - lowest, 1e-30)) if lowest else EMPTY
+        count, boxes, logits, _ = batched_nms(boxes, scores, config.proposal_nms_iou, lowest_logit, config.proposals)
+        return RpnOutputs(anchors, objectness, deltas, Proposals(count, boxes, logits))
 
     def _anchors(self, level: int, grid: Sequence[int], input_size: Sequence[int]) -> Tensor:
         if self.config.torchvision_anchors:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rcnn_plugins import MAX_LOG_SCALE
+from rcnn_plugins import EMPTY, MAX_LOG_SCALE
 
 UNIT_WEIGHTS = (1.0, 1.0, 1.0, 1.0)
 
@@ -33,6 +33,12 @@ def decode(deltas: Tensor, references: Tensor, weights: Sequence[float] = UNIT_W
     centre = deltas[..., :2] * size + (references[..., :2] + 0.5 * size)
     half = 0.5 * (deltas[..., 2:].clamp(max=MAX_LOG_SCALE).exp() * size)
     return torch.cat([centre - half, centre + half], -1)
+
+
+def limit_shrinking(deltas: Tensor, weights: Sequence[float] = UNIT_WEIGHTS) -> Tensor:
+    """Clamp dw and dh from below, as `decode` does from above."""
+    lowest = [EMPTY, EMPTY, -MAX_LOG_SCALE * weights[2], -MAX_LOG_SCALE * weights[3]]
+    return torch.maximum(deltas.float(), deltas.new_tensor(lowest, dtype=torch.float32))
 
 
 def clip(boxes: Tensor, image_sizes: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Multi-level ROIAlign: a fixed-size crop for each box, from the pyramid level that suits its area."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torchvision
 from torch import Tensor
@@ -25,28 +28,40 @@ def differentiable_roi_align(
         sampling_ratio: samples a bin side; 0 takes as many as the bin has pixels.
         aligned: whether pixel centres lie at half-integers. If not, a box is also at least one cell wide.
     """
-    crops = _output(features, boxes, strides, min_areas, crop_size, sampling_ratio, aligned)
-    levels = (area(boxes)[..., None] >= boxes.new_tensor(min_areas[1:])).sum(-1)
-    for level, (feature, stride) in enumerate(zip(features, strides, strict=True)):
-        image, row = (levels == level).nonzero(as_tuple=True)
-        regions = torch.cat([image[:, None].float(), boxes[image, row]], 1)
-        pooled = torchvision.ops.roi_align(feature.float(), regions, crop_size, 1 / stride, sampling_ratio, aligned)
-        crops[image, row] = pooled.permute(0, 2, 3, 1).to(crops.dtype)
-    return crops
+    pool = partial(torchvision.ops.roi_align, sampling_ratio=sampling_ratio, aligned=aligned)
+    return _by_level(pool, features, boxes, strides, min_areas, crop_size)
 
 
-roi_align = torch.library.custom_op("deploy_rcnn::roi_align", differentiable_roi_align, mutates_args=())
-"""The same as one opaque op, for inference and export."""
+def differentiable_roi_pool(
+    features: list[Tensor], boxes: Tensor, strides: list[int], min_areas: list[float], crop_size: int
+) -> Tensor:
+    """The same with RoIPool, which rounds each bin to whole cells and takes their maximum."""
+    return _by_level(torchvision.ops.roi_pool, features, boxes, strides, min_areas, crop_size)
 
 
-@roi_align.register_fake
-def _output(
+def _by_level(
+    pool: Callable[..., Tensor],
     features: list[Tensor],
     boxes: Tensor,
     strides: list[int],
     min_areas: list[float],
     crop_size: int,
-    sampling_ratio: int,
-    aligned: bool,
 ) -> Tensor:
-    return features[0].new_empty((*boxes.shape[:2], crop_size, crop_size, features[0].shape[1]))
+    crops = _output(features, boxes, strides, min_areas, crop_size)
+    levels = (area(boxes)[..., None] >= boxes.new_tensor(min_areas[1:])).sum(-1)
+    for level, (feature, stride) in enumerate(zip(features, strides, strict=True)):
+        image, row = (levels == level).nonzero(as_tuple=True)
+        regions = torch.cat([image[:, None].float(), boxes[image, row]], 1)
+        crops[image, row] = pool(feature.float(), regions, crop_size, 1 / stride).permute(0, 2, 3, 1).to(crops.dtype)
+    return crops
+
+
+def _output(features: list[Tensor], boxes: Tensor, _strides: object, _areas: object, size: int, *_: object) -> Tensor:
+    return features[0].new_empty((*boxes.shape[:2], size, size, features[0].shape[1]))
+
+
+# Each as one opaque op, for inference and export.
+roi_align = torch.library.custom_op("deploy_rcnn::roi_align", differentiable_roi_align, mutates_args=())
+roi_pool = torch.library.custom_op("deploy_rcnn::roi_pool", differentiable_roi_pool, mutates_args=())
+roi_align.register_fake(_output)
+roi_pool.register_fake(_output)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from deploy_rcnn.config import Resize, padded
+from deploy_rcnn.config import Resize
 from deploy_rcnn.data import Sample
 from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.preprocess import load_image, pad_batch
@@ -52,7 +52,7 @@ def augment(sample: Sample, resize: Resize, rng: np.random.Generator) -> tuple[n
 def make_batch(job: tuple[Sequence[Sample], np.random.Generator], resize: Resize) -> Batch:
     samples, rng = job
     pixels, boxes, labels = zip(*(augment(sample, resize, rng) for sample in samples), strict=True)
-    images, sizes = pad_batch(pixels, padded((max(x.shape[0] for x in pixels), max(x.shape[1] for x in pixels))))
+    images, sizes = pad_batch(pixels, resize.padded((max(x.shape[0] for x in pixels), max(x.shape[1] for x in pixels))))
     most = max(1, *map(len, labels))
     truth = Truth(torch.zeros(len(samples), most, 4), torch.full((len(samples), most), -1))
     for row, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from deploy_rcnn.config import Recipe
 from deploy_rcnn.data import Sample
 from deploy_rcnn.errors import CheckFailed
 from deploy_rcnn.model.backbone import prepare_fine_tuning
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.presets import Recipe
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.train.batches import Batch, endless_batches
 from deploy_rcnn.train.losses import compute_losses
@@ -39,6 +39,7 @@ class Learner:
         self.averaged = deepcopy(self.model).eval()
         if recipe.pretrained:
             prepare_fine_tuning(model.backbone)
+            model.box_head.convolutions.eval()  # in C4, that is a stage of the backbone
         self.recipe, self.device, self.steps = recipe, device, 0
         self.bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}

@@ -10,6 +10,7 @@ from deploy_rcnn.config import MAX_ROWS, ModelConfig
 from deploy_rcnn.data import Dataset, Sample
 from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.model.faster_rcnn import FasterRCNN
 
 log = logging.getLogger(__name__)
 
@@ -49,3 +50,17 @@ def describe(config: ModelConfig, dataset: Dataset, training: list[Sample]) -> D
 
 def default_epochs(steps_per_epoch: int) -> int:
     return min(MAX_EPOCHS, max(MIN_EPOCHS, round(DEFAULT_STEPS / steps_per_epoch)))
+
+
+def inherit(model: FasterRCNN, trained: FasterRCNN) -> None:
+    """Take a trained model's weights. A class of the same name keeps its outputs, and a new class starts afresh."""
+    state, fresh = trained.state_dict(), model.state_dict()
+    old, new = trained.description.classes, model.description.classes
+    pairs = [(row, old.index(name)) for row, name in enumerate(new) if name in old]
+    for layer, rows, width in (("logits", [*pairs, (len(new), len(old))], 1), ("deltas", pairs, 4)):
+        for name in (f"box_head.{layer}.weight", f"box_head.{layer}.bias"):
+            for ours, theirs in rows if pairs else ():  # with no class in common, the old background means nothing
+                fresh[name][ours * width : (ours + 1) * width] = state[name][theirs * width : (theirs + 1) * width]
+            state[name] = fresh[name]
+    model.load_state_dict(state)
+    log.info("%d of the %d classes are known to the model that training starts from.", len(pairs), len(new))

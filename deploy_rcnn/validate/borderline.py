@@ -24,10 +24,11 @@ def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_s
     lead = found.scores[:, None] - scores
     itself = same_class & (distances(found.boxes, boxes) <= BOX_TOLERANCE) & (np.abs(lead) <= SCORE_TOLERANCE)
     beats = same_class & (_iou(found.boxes, boxes) >= config.nms_iou - IOU_TOLERANCE) & (lead >= -SCORE_TOLERANCE)
-    cut = found.scores.min() if len(found) >= config.max_detections else config.score_threshold
-    may_miss = (scores <= cut + SCORE_TOLERANCE) | (
-        (boxes[:, 2:] - boxes[:, :2]).min(1) < config.min_detection_size + BOX_TOLERANCE
-    )
+    small = (boxes[:, 2:] - boxes[:, :2]).min(1) < config.min_detection_size + BOX_TOLERANCE
+    lowest = found.scores.min(initial=1)
+    rows_taken = len(found) + config.size_filter_last * (small & (scores >= lowest - SCORE_TOLERANCE)).sum()
+    cut = lowest if rows_taken >= config.max_detections else config.score_threshold
+    may_miss = (scores <= cut + SCORE_TOLERANCE) | small
     clash = (found.labels[:, None] == found.labels) & (_iou(found.boxes, found.boxes) > config.nms_iou + IOU_TOLERANCE)
     return bool(
         len(found) <= config.max_detections
@@ -46,7 +47,7 @@ def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]
     proposals, deltas = stages[contract.PROPOSALS][0, rows], stages[contract.BOX_DELTAS][0, rows, labels]
     deltas, size = deltas / config.delta_weights, proposals[:, 2:] - proposals[:, :2]
     centre = proposals[:, :2] + size * (0.5 + deltas[:, :2])
-    half = size * np.exp(np.minimum(deltas[:, 2:], MAX_LOG_SCALE)) / 2
+    half = size * np.exp(deltas[:, 2:].clip(-MAX_LOG_SCALE if config.limit_shrinking else None, MAX_LOG_SCALE)) / 2
     return np.hstack([centre - half, centre + half]).clip(0, image_size[::-1] * 2), scores[rows, labels], labels
 
 

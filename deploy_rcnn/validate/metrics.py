@@ -34,7 +34,7 @@ def measure(
     if not set(classes) & set(known):
         raise UserError(
             f"The model's classes ({', '.join(known[:5])}) and the data's ({', '.join(classes[:5])}) share no name. "
-            "`deploy-rcnn export --classes` renames the model's."
+            "--classes names an imported model's, and with `export` renames any model's."
         )
     if unknown := [name for name in classes if name not in known]:
         log.warning("The model does not know these classes, which score 0: %s.", ", ".join(unknown))

@@ -7,12 +7,12 @@ from pathlib import Path
 from deploy_rcnn.config import Size
 from deploy_rcnn.data import find_unlabelled
 from deploy_rcnn.description import METADATA_KEY, Description
-from deploy_rcnn.detector import ENGINE, ONNX, kind_of
 from deploy_rcnn.engine.checked_build import BuildJob, Built, build_engine
 from deploy_rcnn.engine.lowering import LOWERINGS, PLUGIN_FREE, lower, with_static_inputs
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, check_output, write_files
+from deploy_rcnn.model_files import ENGINE, ONNX, kind_of
 from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.onnx_file import is_lowered, read_onnx

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from deploy_rcnn.data import log_problems, read_dataset
 from deploy_rcnn.detections import Detections
-from deploy_rcnn.detector import Detector, kind_of, open_backend
+from deploy_rcnn.detector import Detector, open_backend
 from deploy_rcnn.drawing import draw as draw_boxes
 from deploy_rcnn.drawing import image_bytes
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, optional_path, write_files
+from deploy_rcnn.import_hints import NO_HINTS, ImportHints
+from deploy_rcnn.model_files import check_hints, kind_of
 from deploy_rcnn.preprocess import find_images
 from deploy_rcnn.progress import Progress, silent, tracked
 from deploy_rcnn.validate.metrics import Metrics, measure
@@ -39,6 +41,7 @@ def predict(
     threshold: float = 0.5,
     draw: PathLike | None = None,
     device: str | None = None,
+    hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
 ) -> list[Prediction]:
     """Find the objects in image files and folders. With `draw`, also write each image with its boxes there."""
@@ -47,7 +50,7 @@ def predict(
     images = [image for path in given for image in find_images(Path(path))]
     drawings = _drawing_paths(images, Path(draw)) if draw is not None and images else {}
     predictions = []
-    with Detector(model, device, threshold) as detector:
+    with Detector(model, device, threshold, hints) as detector:
         results = tracked(detector.stream(images), len(images), "Detecting", progress)
         for image, found in zip(images, results, strict=True):
             predictions.append(Prediction(image, found))
@@ -74,14 +77,16 @@ def evaluate(
     split: str | None = None,
     images: PathLike | None = None,
     device: str | None = None,
+    hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
 ) -> Evaluation:
     """COCO AP on a split: by default the test split, else validation, else everything."""
     kind_of(Path(model))
+    check_hints(hints, Path(model))
     dataset = read_dataset(Path(data), optional_path(images))
     log_problems(dataset)
     split, samples = dataset.split_to_score(split)
-    with open_backend(Path(model), device) as backend:
+    with open_backend(Path(model), device, hints=hints) as backend:
         metrics = measure(backend, samples, dataset.classes, progress)
     _report_full(metrics.full_images)
     return Evaluation(split, metrics)

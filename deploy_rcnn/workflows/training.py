@@ -6,16 +6,19 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deploy_rcnn.config import Size, find_preset
+from deploy_rcnn.config import Size
 from deploy_rcnn.data import Sample, log_problems, read_dataset
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.engine.checked_build import Built
 from deploy_rcnn.engine.toolchain import NoTensorRT
 from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path, write_files
+from deploy_rcnn.import_hints import NO_HINTS, ImportHints
+from deploy_rcnn.model_files import check_hints, load_model
+from deploy_rcnn.presets import Preset, find_preset, recipe_for
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.metrics import Metrics
 from deploy_rcnn.workflows.building import build
@@ -53,11 +56,14 @@ def train(
     images: PathLike | None = None,
     model: str | None = None,
     backbone: str | None = None,
+    init: PathLike | None = None,
+    pooling: str | None = None,
     epochs: int | None = None,
     minutes: float | None = None,
     size: Size | None = None,
     seed: int = 0,
     device: str | None = None,
+    hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
     started: float | None = None,
 ) -> Run:
@@ -66,11 +72,18 @@ def train(
     Args:
         model: a preset. By default `r50-fpn` with CUDA, and else `mobile`.
         backbone: a timm model, in place of the preset's.
+        init: a checkpoint, ours or another framework's, to fine-tune in place of a preset.
+        pooling: "align" for ROIAlign, or "max" for RoIPool.
         minutes: the time from `started` (by default now, on `time.monotonic`'s clock) to the best checkpoint.
     """
     deadline = (started or time.monotonic()) + 60 * (minutes or math.inf)
     checkpoint = Path(out) / "best.safetensors"
     _check_request(checkpoint, model, epochs, minutes, seed)
+    if init and (model or backbone):
+        raise UserError("--init brings its own architecture, so it does not go with --model or --backbone.")
+    if pooling not in (None, "align", "max"):
+        raise UserError(f"The pooling is align or max, not '{pooling}'.")
+    check_hints(hints, *[Path(init)] if init else [])
     dataset = read_dataset(Path(data), optional_path(images))
     log_problems(dataset)
 
@@ -85,17 +98,22 @@ def train(
     from deploy_rcnn.train.schedule import Schedule
 
     hardware = find_device(device)
-    name = model or ("r50-fpn" if hardware.type == "cuda" else "mobile")
-    preset = find_preset(name)
+    trained = load_model(Path(init), hints) if init else None
+    if trained:
+        name, config = f"from {init}", trained.description.config
+        preset = Preset(replace(config, resize=replace(config.resize, method="pillow")), recipe_for(config))
+    else:
+        suited = "r50-fpn" if hardware.type == "cuda" else "mobile"
+        name, preset = model or f"{suited} (chosen for this hardware; see --model)", find_preset(model or suited)
     config = (with_backbone(preset.config, backbone) if backbone else preset.config).adjusted(size=size)
+    config = replace(config, pooling=pooling or config.pooling)  # type: ignore[arg-type]
     training, validation = setup.split(dataset, seed)
     description = setup.describe(config, dataset, training)
     steps = math.ceil(len(training) / preset.recipe.batch_size)
     epochs = epochs or setup.default_epochs(steps)
     log.info(
-        "Training %s%s on the %s for %s: %d classes, %d images and %d to validate on, mostly at %dx%d.",
+        "Training %s on the %s for %s: %d classes, %d images and %d to validate on, mostly at %dx%d.",
         name,
-        "" if model else " (chosen for this hardware; see --model)",
         hardware.type.upper(),
         f"{minutes:g} minutes" if minutes else f"{epochs} epochs",
         len(dataset.classes),
@@ -104,11 +122,14 @@ def train(
         *description.usual_size or (),
     )
     torch.manual_seed(seed)
-    learner = Learner(FasterRCNN(description, preset.recipe.pretrained), preset.recipe, hardware)
+    network = FasterRCNN(description, pretrained=preset.recipe.pretrained and not trained)
+    if trained:
+        setup.inherit(network, trained)
+    learner = Learner(network, preset.recipe, hardware)
     _save_split(Path(out) / "split.json", Path(data), training, validation)
     schedule = Schedule(None if minutes else epochs * steps, deadline)
     metrics = fit(learner, schedule, training, validation, checkpoint, seed, progress)
-    del learner
+    del learner, network
     torch.cuda.empty_cache()  # TensorRT needs the memory next
     return _deploy(checkpoint, metrics, [sample.image for sample in validation], progress)
 

@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 from deploy_rcnn import workflows
-from deploy_rcnn.config import PRESETS
 from deploy_rcnn.description import Description
 from deploy_rcnn.engine import toolchain as toolchains
 from deploy_rcnn.engine.plan import BuildFailed
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.presets import PRESETS
 from tests.support.models import change_weight, changed_onnx
 from tests.support.pictures import picture
 

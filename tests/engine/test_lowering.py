@@ -59,6 +59,11 @@ def hard_nodes():
     return {
         "top 6000": (contract.SELECT_PROPOSALS, dense, {"top_k": 6000, "min_size": 0.0}),
         "NMS of 6000": (contract.BATCHED_NMS, [np.zeros((2, 1, 6000, 4), "f4"), np.zeros((2, 1, 6000), "f4")], nms),
+        "RoIPool": (
+            contract.ROI_POOL,
+            [np.zeros((2, 64, 38, 50), "f4"), np.zeros((2, 300, 4), "f4")],
+            {"strides": [16], "min_areas": [0.0], "crop_size": 7},
+        ),
         "adaptive FP16": (contract.ROI_ALIGN, [np.zeros((2, 64, 38, 50), "f2"), np.zeros((2, 300, 4), "f4")], pooling),
     }
 

@@ -6,8 +6,8 @@ import torch
 import torchvision
 
 from deploy_rcnn.config import ModelConfig
-from deploy_rcnn.contract import ROI_ALIGN
-from tests.support.op_backends import random_boxes
+from deploy_rcnn.contract import ROI_ALIGN, ROI_POOL
+from tests.support.op_backends import BACKENDS, random_boxes
 
 STANDARD = ModelConfig()
 
@@ -76,3 +76,29 @@ def test_levels_change_at_112_224_and_448(run_op, image_size):
     boxes = [[[0, 0, side, side] for side in (111, 112, 223, 224, 447, 448)]]
     crops = crop(run_op, features, boxes, STANDARD.strides, STANDARD.level_areas, 2)
     np.testing.assert_allclose(crops[0, :, 0, 0, 0], [2, 3, 3, 4, 4, 5], rtol=1e-6)
+
+
+def pool_by_loop(plane, box, stride, size):
+    x1, y1, x2, y2 = (int(math.copysign(math.floor(abs(value / stride) + 0.5), value)) for value in box.tolist())
+    height, width = (np.float32(max(side + 1, 1)) / np.float32(size) for side in (y2 - y1, x2 - x1))
+    crop = np.zeros((size, size, len(plane)))
+    for i, j in np.ndindex(size, size):
+        rows = slice(max(y1 + math.floor(i * height), 0), max(y1 + math.ceil((i + 1) * height), 0))
+        columns = slice(max(x1 + math.floor(j * width), 0), max(x1 + math.ceil((j + 1) * width), 0))
+        crop[i, j] = plane[:, rows, columns].max((1, 2)) if plane[:, rows, columns].size else 0
+    return crop
+
+
+@pytest.mark.parametrize(
+    "run_op", [backend for backend in BACKENDS if backend not in ("kernels", "plugin graph")], indirect=True
+)
+def test_roi_pool_agrees_with_the_loop(run_op):
+    rng, strides = np.random.default_rng(0), [4, 8]
+    features = [rng.normal(size=(2, 8, 96 // s, 128 // s)).astype("f4") for s in strides]
+    boxes = (random_boxes(rng, (2, 30), extent=130, largest=90) - 20).round()  # with exact halves, and empty bins
+    (crops,) = run_op(ROI_POOL, *features, boxes, strides=strides, min_areas=[0.0, 1600.0], crop_size=3)
+    for image, row in np.ndindex(2, 30):
+        box = boxes[image, row]
+        level = int(np.prod(box[2:] - box[:2]) >= 1600)
+        np.testing.assert_array_equal(crops[image, row], pool_by_loop(features[level][image], box, strides[level], 3))
+    assert 0 < (crops == 0).mean() < 0.5

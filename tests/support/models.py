@@ -6,10 +6,12 @@ import onnx
 from onnx import numpy_helper
 
 from deploy_rcnn.model.checkpoint import load_checkpoint, save_checkpoint
+from deploy_rcnn.model.faster_rcnn import redescribed
 
 
 def changed_checkpoint(source, target, change=lambda model: None, **settings):
-    model = load_checkpoint(source, lambda stored: replace(stored, config=replace(stored.config, **settings)))
+    model = load_checkpoint(source)
+    model = redescribed(model, replace(model.description, config=replace(model.description.config, **settings)))
     change(model.requires_grad_(False))
     save_checkpoint(model, target)
     return target

@@ -15,7 +15,7 @@ from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
-from deploy_rcnn.ops.roi_align import roi_align
+from deploy_rcnn.ops.roi_align import roi_align, roi_pool
 from deploy_rcnn.runtime.cuda import Stream
 from deploy_rcnn.runtime.tensorrt import Profile, tensorrt_logger
 from tests.support import real_tensorrt
@@ -37,6 +37,7 @@ def one_node_model(op_type, inputs, attributes):
         contract.SELECT_PROPOSALS: ["f4", "f4"],
         contract.BATCHED_NMS: ["i4", "f4", "f4", "i4"],
         contract.ROI_ALIGN: [inputs[0].dtype],
+        contract.ROI_POOL: [inputs[0].dtype],
     }
     outputs = {f"y{n}": helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for n, dtype in enumerate(types[op_type])}
     graph = helper.make_graph(
@@ -74,8 +75,8 @@ def run_op(request, op_type, *inputs, **attributes):
 
 
 def _pytorch(op_type, tensors, attributes):
-    if op_type == contract.ROI_ALIGN:
-        return [roi_align(tensors[:-1], tensors[-1], **attributes)]
+    if op_type in (contract.ROI_ALIGN, contract.ROI_POOL):
+        return [(roi_align if op_type == contract.ROI_ALIGN else roi_pool)(tensors[:-1], tensors[-1], **attributes)]
     return (batched_nms if op_type == contract.BATCHED_NMS else select_proposals)(*tensors, **attributes)
 
 

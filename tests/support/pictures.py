@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deploy_rcnn.config import padded
+from deploy_rcnn.config import Resize
 from deploy_rcnn.data.shapes import SHAPES, draw_shapes
 from deploy_rcnn.preprocess import pad_batch
 from deploy_rcnn.runtime.pipeline import unpack
@@ -21,7 +21,7 @@ def network_input(size, batch, seed=0):
             np.hstack([draw_shapes(rng, (128, 128))[0] for _ in range(0, width, 128)]) for _ in range(0, height, 128)
         ]
         images.append(np.vstack(rows)[: height - 3, : width - 7])
-    return pad_batch(images, padded(size))
+    return pad_batch(images, Resize().padded(size))
 
 
 def assert_same(expected, actual, at_least=1):
@@ -36,3 +36,9 @@ def assert_same(expected, actual, at_least=1):
 def assert_same_outputs(expected, actual):
     for first, second in zip(unpack(expected, SHAPES), unpack(actual, SHAPES), strict=True):
         assert_same(first, second)
+
+
+def found_in(backend, pixels):
+    """What a backend finds in pixels that are already resized."""
+    size = backend.description.config.resize.padded(pixels.shape[:2])
+    return unpack(backend.infer(*pad_batch([pixels], size)), backend.description.classes)[0]

@@ -5,12 +5,12 @@ import torchvision
 from torchvision.models.detection._utils import Matcher
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 
-from deploy_rcnn.config import PRESETS
 from deploy_rcnn.description import Description
 from deploy_rcnn.model.box_head import HeadOutputs
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.ops.boxes import encode
+from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.train.losses import compute_losses, head_losses
 from deploy_rcnn.train.targets import Truth, sample_anchors, sample_proposals
 from tests.support.op_backends import random_boxes

@@ -8,6 +8,7 @@ from PIL import Image
 from deploy_rcnn import Detector, workflows
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.model.checkpoint import load_checkpoint, save_checkpoint
+from deploy_rcnn.model.faster_rcnn import redescribed
 from deploy_rcnn.validate.parity import Contender, compare
 from tests.support.models import change_weight, changed_checkpoint, changed_onnx
 
@@ -132,9 +133,8 @@ def test_a_planted_fault_fails_at_its_stage(trained, folder, tmp_path, command, 
 
 @pytest.mark.parametrize(("names", "status"), [(("square", "circle", "triangle"), 1), (("a", "b", "c"), 0)])
 def test_swapped_class_names_fail_and_new_ones_pass(trained, folder, tmp_path, command, names, status):
-    save_checkpoint(
-        load_checkpoint(trained.checkpoint, lambda d: replace(d, classes=names)), tmp_path / "m.safetensors"
-    )
+    model = load_checkpoint(trained.checkpoint)
+    save_checkpoint(redescribed(model, replace(model.description, classes=names)), tmp_path / "m.safetensors")
     result = command("parity", trained.onnx, tmp_path / "m.safetensors", "--data", folder)
     assert (result.status, "part at: detections" in result.out) == (status, bool(status))
 

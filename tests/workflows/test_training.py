@@ -4,10 +4,10 @@ import pytest
 from PIL import Image
 
 from deploy_rcnn import workflows
-from deploy_rcnn.config import PRESETS
 from deploy_rcnn.data import Sample, read_dataset
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.engine import toolchain
+from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.train import setup
 
 

@@ -1,0 +1,41 @@
+"""A COCO results file: the detections that another program found."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from deploy_rcnn.data.dataset import Dataset, Sample
+from deploy_rcnn.errors import UserError, require_file
+
+
+@dataclass(frozen=True)
+class Result:
+    image_id: int | str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    score: float
+
+
+def read_results(path: Path, dataset: Dataset) -> dict[Sample, list[Result]]:
+    """The results of each image that the file mentions. `dataset` tells which image an id means."""
+    require_file(path)
+    try:
+        results = msgspec.convert(json.loads(path.read_bytes()), list[Result], strict=False)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a COCO results file, which is a list of detections: {error}.") from error
+    by_id: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        by_id[str(result.image_id)].append(result)
+    splits = {name: {sample.image_id: sample for sample in samples} for name, samples in dataset.splits.items()}
+    fitting = {name: samples for name, samples in splits.items() if set(by_id) <= set(samples)}
+    if not fitting:
+        raise UserError(
+            f"No split of {dataset.path} has every image id of {path}. Give --data the COCO file that it is for."
+        )
+    if len(fitting) > 1 and by_id:
+        raise UserError(f"The image ids of {path} fit the splits {' and '.join(fitting)}. Give --data one COCO file.")
+    samples = next(iter(fitting.values()))
+    return {samples[image_id]: rows for image_id, rows in by_id.items()}

@@ -1,0 +1,127 @@
+"""Each importable architecture against its real framework, on photographs; and on to ONNX and an engine."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from deploy_rcnn import ImportHints, workflows
+from deploy_rcnn.detections import Detections
+from deploy_rcnn.detector import open_backend
+from deploy_rcnn.import_hints import NO_HINTS
+from deploy_rcnn.preprocess import prepare
+from tests.support import torchvision_models
+from tests.support.pictures import assert_same, found_in
+
+pytestmark = pytest.mark.frameworks
+
+ENVIRONMENTS = Path(__file__).parents[2] / ".frameworks"
+SMALL = {"INPUT.MIN_SIZE_TEST": 330, "INPUT.MAX_SIZE_TEST": 500, "MODEL.RPN.POST_NMS_TOPK_TEST": 200}
+D2 = "COCO-Detection/faster_rcnn_{}.yaml".format
+MM3, MM2 = "faster_rcnn/faster-rcnn_{}_1x_coco.py".format, "faster_rcnn/faster_rcnn_{}_1x_coco.py".format
+CASES = {
+    "detectron2 FPN": ("detectron2", D2("R_50_FPN_1x"), {}),
+    "detectron2 C4": ("detectron2", D2("R_50_C4_1x"), SMALL),
+    "detectron2 DC5": ("detectron2", D2("R_50_DC5_1x"), SMALL),
+    "detectron2 ResNeXt": ("detectron2", D2("X_101_32x8d_FPN_3x"), {**SMALL, "MODEL.RESNETS.DEPTH": 50}),
+    "detectron2 Mask R-CNN with options": (
+        "detectron2",
+        "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
+        {
+            **SMALL,
+            "MODEL.RESNETS.DEPTH": 18,
+            "MODEL.RESNETS.RES2_OUT_CHANNELS": 64,
+            "MODEL.ANCHOR_GENERATOR.SIZES": [[24, 40], [48, 80], [96, 160], [192, 320], [384, 640]],
+            "MODEL.FPN.NORM": "BN",
+            "MODEL.RPN.CONV_DIMS": [-1, -1],
+            "MODEL.ROI_BOX_HEAD.NUM_CONV": 2,
+            "MODEL.ROI_BOX_HEAD.NUM_FC": 1,
+            "MODEL.ROI_BOX_HEAD.NORM": "BN",
+            "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,
+            "MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIPool",
+            "INPUT.FORMAT": "RGB",
+        },
+    ),
+    "MMDetection 3 pytorch": ("mmdetection3", MM3("r50_fpn"), {}),
+    "MMDetection 3 caffe": ("mmdetection3", MM3("r50-caffe_fpn"), {}),
+    "MMDetection 3 ResNeXt": ("mmdetection3", MM3("x101-32x4d_fpn"), {"model.backbone.depth": 50}),
+    "MMDetection 2 pytorch": ("mmdetection2", MM2("r50_fpn"), {}),
+    "MMDetection 2 caffe": ("mmdetection2", MM2("r50_caffe_fpn"), {}),
+}
+SIDES = ImportHints(min_size=300, max_size=500)
+TORCHVISION = {
+    "fasterrcnn_resnet50_fpn": NO_HINTS,
+    "fasterrcnn_resnet50_fpn_v2": SIDES,
+    "fasterrcnn_mobilenet_v3_large_fpn": ImportHints(variant="800"),
+    "fasterrcnn_mobilenet_v3_large_320_fpn": ImportHints(variant="320"),
+    "resnet34": SIDES,
+    "resnet101": SIDES,
+    "resnext50_32x4d": SIDES,
+}
+
+
+@pytest.fixture
+def photographs(real_data):
+    """One wide and one upright."""
+    return [real_data / "voc100/images" / name for name in ("2007_000032.jpg", "2007_000027.jpg")]
+
+
+def assert_deploys(checkpoint, hints, pixels, expected):
+    onnx = workflows.export(checkpoint, checkpoint.with_suffix(".onnx"), hints=hints)
+    assert_same(expected, found_in(open_backend(onnx, "cpu"), pixels))
+    lowered = workflows.build(onnx, onnx.with_stem("lowered"), lower_only=True).path
+    assert_same(expected, found_in(open_backend(lowered, "cpu"), pixels))
+    assert workflows.build(onnx, onnx.with_suffix(".engine")).path.stat().st_size > onnx.stat().st_size / 2
+    for path in checkpoint.parent.iterdir():  # together they would fill a small disk
+        path.unlink()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
+    framework, config, overrides = CASES[case]
+    python = ENVIRONMENTS / ("mmdet2" if framework == "mmdetection2" else "current") / "bin/python"
+    if not python.exists():
+        pytest.skip("needs the real frameworks, which `make test-frameworks` installs")
+    script = [python, Path(__file__).with_name("oracle.py"), framework, tmp_path, config, json.dumps(overrides)]
+    subprocess.run([*script, *photographs], check=True)
+
+    hints = ImportHints(boxes_only="Mask" in case)
+    for checkpoint in sorted(tmp_path.glob("model.p*")):
+        backend = open_backend(checkpoint, "cpu", hints=hints)
+        for number, path in enumerate(photographs):
+            theirs, image = np.load(tmp_path / f"{number}.npz"), prepare(path, backend.description.config.resize)
+            np.testing.assert_array_equal(image.pixels, theirs["pixels"])
+            expected = Detections(image.to_network(theirs["boxes"]), theirs["scores"], theirs["labels"], ())
+            assert_same(expected, found_in(backend, image.pixels), at_least=50)
+    assert backend.description.classes == (tuple("0123") if framework == "detectron2" else ("cat", "dog", "hen", "pig"))
+
+    labels = {
+        "images": [{"id": number, "file_name": path.name} for number, path in enumerate(photographs)],
+        "categories": [{"id": number + 1, "name": name} for number, name in enumerate(("cat", "dog", "hen", "pig"))],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 9, 9]}],
+    }
+    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    data = {"data": tmp_path / "labels.json", "images": photographs[0].parent}
+    assert workflows.parity(tmp_path / "results.json", checkpoint, hints=hints, **data).import_verified
+    assert_deploys(checkpoint, hints, image.pixels, expected)
+
+
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_torchvision(name, photographs, toolchain, tmp_path):
+    hints, checkpoint = TORCHVISION[name], tmp_path / "model.pth"
+    sides = {"min_size": 300, "max_size": 500} if hints is SIDES else {}
+    model = torchvision_models.make(name, Image.open(photographs[0]), **sides)
+    torch.save(model.state_dict(), checkpoint)
+    backend = open_backend(checkpoint, "cpu", hints=hints)
+    for path in photographs:
+        pixels = prepare(path, backend.description.config.resize).pixels
+        resized, _ = model.transform.resize(torchvision_models.as_input(Image.open(path)))
+        np.testing.assert_allclose(pixels, 255 * resized.permute(1, 2, 0), atol=0.52)
+        expected = torchvision_models.found_by(model, pixels, resize=False)
+        assert_same(expected, found_in(backend, pixels), at_least=50)
+    assert workflows.parity(checkpoint, checkpoint, data=photographs[:1], hints=hints).import_verified
+    assert_deploys(checkpoint, hints, pixels, expected)
