@@ -32,7 +32,8 @@ FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
 
 .frameworks/mmdet2/installed:
 	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge \
-		"mmcv-full=1.7.*=cpu*" "mmdet<3" "setuptools<80"
+		"mmcv-full=1.7.1=cpu*" "torchvision=*=cpu*" "yapf<0.40.2" "setuptools<80" pip pycocotools scipy six terminaltables
+	$(@D)/bin/python -m pip install --quiet --no-deps mmdet==2.28.2
 	touch $@
 
 test-frameworks: install $(FRAMEWORKS)
@@ -41,7 +42,7 @@ test-frameworks: install $(FRAMEWORKS)
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy deploy_rcnn plugins/rcnn_plugins
+	$(BIN)/mypy deploy_rcnn plugins/rcnn_plugins tools
 	$(BIN)/lint-imports --no-cache
 
 format: install

@@ -14,7 +14,9 @@ from deploy_rcnn.runtime.cuda import find_gpu
 if find_gpu() is None:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which PyTorch may do
 
-from tests.support import op_backends, real_tensorrt
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import op_backends, real_tensorrt  # noqa: E402
 
 
 def pytest_runtest_setup(item):

@@ -152,7 +152,7 @@ class _Loader(yaml.SafeLoader):
     """Plain YAML, and the tag that a tuple is sometimes saved with."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)  # type: ignore[type-var]
 
 
 def _read_yaml(path: Path, depth: int = 0) -> dict[str, Any]:

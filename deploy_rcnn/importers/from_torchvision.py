@@ -156,7 +156,9 @@ def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
     }
     if problems := [problem for problem, present in unsupported.items() if present]:
         raise UserError(f"{source} has {problems[0]}, which is not supported.")
-    mean, std = (tuple(255 * float(x) for x in values) for values in (transform.image_mean, transform.image_std))
+    mean, std = (
+        tuple(round(255 * float(x), 6) for x in values) for values in (transform.image_mean, transform.image_std)
+    )
     config = ModelConfig(
         **layers,
         resize=Resize(min(transform.min_size[-1], transform.max_size), transform.max_size, method="torchvision"),

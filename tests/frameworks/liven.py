@@ -8,7 +8,8 @@ import re
 import torch
 
 SPREADS = {  # of a layer's outputs, by its name
-    r"rpn.*(bbox_pred|anchor_deltas|rpn_reg)$": 0.3,
+    r"rpn.*(bbox_pred|anchor_deltas|rpn_reg)$": 0.1,
+    r"(bbox_pred|fc_reg)$": 0.3,
     r"(cls_score|fc_cls|cls_logits|objectness_logits|rpn_cls)$": 1.5,
 }
 

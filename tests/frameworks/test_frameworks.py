@@ -114,7 +114,8 @@ def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
 def test_torchvision(name, photographs, toolchain, tmp_path):
     hints, checkpoint = TORCHVISION[name], tmp_path / "model.pth"
     sides = {"min_size": 300, "max_size": 500} if hints is SIDES else {}
-    model = torchvision_models.make(name, Image.open(photographs[0]), **sides)
+    both = np.hstack([Image.open(path).resize((300, 400)) for path in photographs])
+    model = torchvision_models.make(name, both, **sides)
     torch.save(model.state_dict(), checkpoint)
     backend = open_backend(checkpoint, "cpu", hints=hints)
     for path in photographs:
