@@ -32,7 +32,8 @@ def fine_tune(dataset: Dataset) -> FasterRCNN:
     for sample in random.choices(dataset.splits["train"], k=STEPS):
         target = {"boxes": torch.tensor(sample.boxes).float(), "labels": torch.tensor(sample.labels) + 1}
         optimiser.zero_grad()
-        sum(model([to_tensor(load_image(sample.image))], [target]).values()).backward()
+        losses = model([to_tensor(load_image(sample.image))], [target])
+        torch.stack(list(losses.values())).sum().backward()
         optimiser.step()
         schedule.step()
     return model.eval()
