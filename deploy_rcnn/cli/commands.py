@@ -24,7 +24,7 @@ _EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 @app.command()
-def demo(out: Annotated[Path, Option(metavar="DIR", help="Each demo gets a new folder in it.")] = Path("demo")) -> None:
+def demo(out: Annotated[Path, Option(metavar="DIR", help="Nothing in it is overwritten.")] = Path("demo")) -> None:
     """Go the whole road on drawn images, with no download."""
     from deploy_rcnn import workflows
 

@@ -10,14 +10,14 @@ import onnx
 
 from deploy_rcnn import contract
 from deploy_rcnn.config import Size
-from deploy_rcnn.errors import require
+from deploy_rcnn.errors import UserError, require
 from deploy_rcnn.graph.builder import Builder, Value
 from deploy_rcnn.graph.nms import static_nms
 from deploy_rcnn.graph.nodes import Body, replace_nodes
 from deploy_rcnn.graph.proposals import select_proposals
 from deploy_rcnn.graph.roi_align import static_roi_align
 from deploy_rcnn.graph.roi_pool import static_roi_pool
-from rcnn_plugins import NAMESPACE
+from rcnn_plugins import NAMESPACE, OLDEST_CAPABILITY
 from rcnn_plugins.plugin import Plugin
 
 PLUGINS, PLUGIN_FREE = "plugins", "plugin-free"
@@ -34,7 +34,7 @@ _STATIC_BODIES: dict[str, Body] = {
 def lower(model: onnx.ModelProto, lowering: str, capability: int | None = None) -> onnx.ModelProto:
     """A lowered copy. Plugins are compiled for `capability`, or else for the oldest GPU that they support."""
     lowered = deepcopy(model)
-    replace_nodes(lowered, _plugin_bodies(capability or 75) if lowering == PLUGINS else _STATIC_BODIES)
+    replace_nodes(lowered, _plugin_bodies(capability or OLDEST_CAPABILITY) if lowering == PLUGINS else _STATIC_BODIES)
     return lowered
 
 
@@ -65,7 +65,13 @@ def _plugin_bodies(capability: int) -> dict[str, Body]:
         )
 
     def body(chain: Body) -> Body:
-        return lambda g, *inputs, **attributes: chain(partial(add_node, g), *inputs, **attributes)
+        def add_nodes(g: Builder, *inputs: Value, **attributes: Any) -> Sequence[Value]:
+            try:
+                return chain(partial(add_node, g), *inputs, **attributes)
+            except ValueError as error:
+                raise UserError(f"The plugins cannot take this model. {error} Use --lowering plugin-free.") from error
+
+        return add_nodes
 
     return {
         contract.SELECT_PROPOSALS: body(proposals.select_proposals),

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.runtime.cuda import Gpu, find_gpu
 from deploy_rcnn.runtime.engine_file import INSTALL_COMMANDS, LIBRARY_NAMES, TENSORRT, TENSORRT_RTX
+from rcnn_plugins import OLDEST_CAPABILITY
 
 
 class NoTensorRT(UserError):
@@ -28,6 +29,8 @@ class Toolchain:
             return "TensorRT-RTX takes no plugins"
         if tuple(map(int, self.version.split(".")[:2])) < (10, 9):
             return f"{self} has no ahead-of-time plugins, which came with 10.9"
+        if self.gpu and self.gpu.capability < OLDEST_CAPABILITY:
+            return f"the plugins need compute capability {OLDEST_CAPABILITY / 10}, and this is a {self.gpu}"
         if find_spec("triton") is None:
             return "Triton, which compiles the plugins, is not installed (pip install triton, on Linux)"
         return None

@@ -1,6 +1,7 @@
 """Export through `torch.export`, with the graph contract and the model's description."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +40,9 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     size = fixed or (7 * 32, 9 * 32)
     example = (torch.zeros((2, *size, 3), dtype=torch.uint8), torch.tensor([size] * 2, dtype=torch.int32))
     batch, multiple = torch.export.Dim("batch"), description.config.resize.pad_multiple
-    sides = {} if fixed else {axis: multiple * torch.export.Dim(name) for axis, name in ((1, "rows"), (2, "columns"))}
+    least = math.ceil(32 / multiple)  # tracing assumes more than one cell; the file itself has no such limit
+    steps = {} if fixed else {1: torch.export.Dim("rows", min=least), 2: torch.export.Dim("columns", min=least)}
+    sides = {axis: multiple * dim if multiple > 1 else dim for axis, dim in steps.items()}
     with torch.no_grad(), _quiet():
         program = torch.export.export(
             _Flat(model, names).eval(),

@@ -130,9 +130,13 @@ def _modules(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _modules(child, f"{prefix}{name}.")
 
 
+def detectors_in(module: Any) -> list[Any]:
+    return [inner for _, inner in _modules(module) if {"transform", "rpn", "roi_heads"} <= set(inner._modules)]
+
+
 def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
     """`wrapped` is a torchvision detector, or any module with one inside."""
-    found = [module for _, module in _modules(wrapped) if {"transform", "rpn", "roi_heads"} <= set(module._modules)]
+    found = detectors_in(wrapped)
     if len(found) != 1:
         raise UserError(f"{source} holds {len(found)} torchvision Faster R-CNNs, not one.")
     (model,) = found

@@ -98,7 +98,7 @@ def _models_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple
         for name, value in content.items()
         if any(mark in str(name) for mark in READERS) and as_tensor(value) is not None
     )
-    if hasattr(content, "_modules") or any(names):
+    if any(names) or (hasattr(content, "_modules") and from_torchvision.detectors_in(content)):
         yield keys, content
     else:
         for key, value in content.items():

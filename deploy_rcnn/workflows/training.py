@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, count
 from pathlib import Path
 
 from deploy_rcnn.config import Size
@@ -171,9 +172,10 @@ def _deploy(checkpoint: Path, metrics: Metrics, images: list[Path], progress: Pr
 def demo(out: PathLike = "demo", *, progress: Progress = silent) -> Demo:
     """Draw a data set, take `tiny` down the whole road, and draw what it finds in images that it has not seen.
 
-    Each call works in a new numbered folder of `out`.
+    If `out` already holds anything, it works in a new numbered folder there.
     """
-    folder = next(path for number in range(1, 10**6) if not (path := Path(out) / str(number)).exists())
+    places = chain([Path(out)], (Path(out, str(number)) for number in count(2)))
+    folder = next(path for path in places if not any(path.glob("*")))
     write_shapes(folder / "data", DEMO_IMAGES)
     run = train(folder / "data", folder / "run", model="tiny", epochs=DEMO_EPOCHS, progress=progress)
     best = run.engine.path if run.engine and run.engine.check else run.onnx

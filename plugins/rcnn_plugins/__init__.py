@@ -7,6 +7,7 @@ serves TensorRT (`registry`) and PyTorch (`eager`) alike. Triton loads with the 
 import math
 
 NAMESPACE = "deploy_rcnn"
+OLDEST_CAPABILITY = 75  # compute capability, times ten
 
 EMPTY = -3.4028234663852886e38
 """The score of a slot that holds no box: the lowest finite float32."""

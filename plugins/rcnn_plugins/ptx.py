@@ -22,8 +22,6 @@ class Ptx(NamedTuple):
 
 def architecture_for(capability: int) -> int:
     """What to compile for. PTX also runs on later GPUs, except for 90, which Triton compiles as Hopper-only."""
-    if capability < min(PTX_VERSIONS):
-        raise ValueError(f"The plugins need compute capability 7.5 or more, not {capability / 10}.")
     return capability if capability in PTX_VERSIONS else max(c for c in PTX_VERSIONS if c < min(capability, 90))
 
 

@@ -1,6 +1,7 @@
 """Each importable architecture against its real framework, on photographs; and on to ONNX and an engine."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
     if not python.exists():
         pytest.skip("needs the real frameworks, which `make test-frameworks` installs")
     script = [python, Path(__file__).with_name("oracle.py"), framework, tmp_path, config, json.dumps(overrides)]
-    subprocess.run([*script, *photographs], check=True)
+    # With more threads, these older PyTorch builds give other results from run to run on a busy machine.
+    subprocess.run([*script, *photographs], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
     hints = ImportHints(boxes_only="Mask" in case)
     for checkpoint in sorted(tmp_path.glob("model.p*")):

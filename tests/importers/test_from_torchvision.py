@@ -3,6 +3,7 @@ import json
 import logging
 import re
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from deploy_rcnn.detector import open_backend
 from deploy_rcnn.importers import from_torchvision, import_model
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import save_checkpoint
+from deploy_rcnn.model.faster_rcnn import redescribed
 from tests.support import torchvision_models
 from tests.support.pictures import assert_same, found_in
 
@@ -40,6 +42,7 @@ SAVED_AS = {
     },
     "distributed and compiled": lambda model: {"model_state_dict": prefixed(model.state_dict(), "module._orig_mod.")},
     "lightning": lambda model: {"state_dict": prefixed(model.state_dict(), "net.detector."), "epoch": 3},
+    "beside a module": lambda model: {"net": model.state_dict(), "loss": torch.nn.L1Loss()},
     "old names": lambda model: old_names(model.state_dict()),
     "whole model": lambda model: torch.nn.DataParallel(model).cpu(),
 }
@@ -186,3 +189,16 @@ def test_fine_tuning_takes_a_new_class_list(theirs, trained, tmp_path, command):
     moved = weights["box_head.logits.weight"][2] - before["roi_heads.box_predictor.cls_score.weight"][2]
     assert 0 < moved.abs().max() < 1e-3
     assert b"MultiLevelRoiPool" in (tmp_path / "run/model.onnx").read_bytes()
+
+
+def test_the_limit_on_shrinking_holds_in_both_stages(theirs):
+    """MMDetection's clamp, which lively random weights do not reach."""
+    model = import_model(theirs.model, ImportHints())
+    with torch.no_grad():
+        for layer, delta in ((model.rpn.deltas, -9), (model.box_head.deltas, -45)):
+            layer.weight.zero_()
+            layer.bias.view(-1, 4)[:] = torch.tensor([0, 0, delta, delta])
+    config = replace(model.description.config, limit_shrinking=True, min_detection_size=0, anchor_sizes=((6250,),) * 5)
+    backend = TorchBackend(redescribed(model, replace(model.description, config=config)), "cpu")
+    widths = np.diff(found_in(backend, theirs.pixels).boxes[:, ::2])
+    assert 0.5 < widths.max() <= 6250 * 2**0.5 / 62.5**2 + 0.01

@@ -2,14 +2,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.model.backbone import make_backbone, prepare_fine_tuning, with_backbone
 from deploy_rcnn.model.backend import TorchBackend
+from deploy_rcnn.model.box_head import BoxHead, HeadOutputs
 from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.presets import PRESETS
 from tests.support.models import changed_checkpoint
 from tests.support.pictures import network_input
@@ -57,3 +60,14 @@ def test_fine_tuning_leaves_the_stem_and_first_stage_and_all_batch_statistics_al
     fixed = {name.split(".")[0] for name, parameter in backbone.named_parameters() if not parameter.requires_grad}
     assert fixed == {"conv1", "bn1", "layer1"}
     assert not backbone.layer4[0].bn1.training
+
+
+@pytest.mark.parametrize(("last", "labels"), [(False, [1, 2]), (True, [1])])
+def test_an_empty_box_takes_a_row_only_where_the_size_filter_comes_last(last, labels):
+    config = replace(PRESETS["tiny"].config, max_detections=2, size_filter_last=last)
+    deltas = torch.zeros(1, 1, 3, 4)
+    deltas[0, 0, 0, 0] = 1000  # the best class's box leaves the image
+    head = HeadOutputs(None, torch.tensor([[[3.0, 2, 1, 0]]]), deltas)
+    proposals = Proposals(torch.tensor([[1]]), torch.tensor([[[0.0, 0, 9, 9]]]))
+    count, _, _, classes = BoxHead(config, 3).detect(head, proposals, torch.tensor([[50, 50]]))
+    assert (count.item(), classes[0].tolist()) == (len(labels), [*labels, 0][:2])
