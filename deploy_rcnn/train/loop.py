@@ -88,16 +88,14 @@ def fit(
     description, batch_size = learner.model.description, learner.recipe.batch_size
     backend = TorchBackend(learner.averaged, learner.device.type)
     batches = endless_batches(training, description.config.resize, batch_size, seed)
-    best, last_validated, losses = None, 0.0, []
+    schedule.validation_steps = len(validation) / batch_size / 3  # inference costs about a third of training
+    best, losses = None, []
     while schedule.done < 1:
         started = time.monotonic()
         losses.append(learner.step(next(batches), schedule.learning_rate_factor))
-        seconds = time.monotonic() - started
-        if not last_validated:  # until it has been timed, take inference to cost a third of training
-            schedule.validation_seconds = len(validation) * seconds / batch_size / 3
-        schedule.advance(seconds)
+        schedule.advance(time.monotonic() - started)
         progress("Training", schedule.done)
-        if schedule.validation_is_due(last_validated):
+        if schedule.validation_is_due:
             started = time.monotonic()
             metrics = measure(backend, validation, description.classes, progress)
             if best is None or metrics.ap >= best.ap:
@@ -111,6 +109,7 @@ def fit(
                 metrics.ap50,
                 "   saved" if best is metrics else "",
             )
-            schedule.validation_seconds, last_validated, losses = time.monotonic() - started, schedule.done, []
+            schedule.validated(time.monotonic() - started)
+            losses = []
     assert best is not None
     return best

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 WARMUP = 0.03
+SLOW_STEPS = 2  # the first ones load kernels and allocate memory, and say nothing of the rest
 VALIDATIONS = (0.1, 0.3, 0.5, 0.7, 0.85)  # as shares of the run; there is one more at the end
 
 
@@ -14,7 +15,9 @@ class Schedule:
 
     steps: int | None = None
     deadline: float = math.inf
+    validation_steps: float = 0.0  # a guess at one validation's cost, which serves until one has been timed
     validation_seconds: float = 0.0
+    last_validated: float = 0.0
     step: int = 0
     done: float = 0.0  # the share of the run
 
@@ -23,6 +26,8 @@ class Schedule:
         if self.steps is not None:
             self.done = self.step / self.steps
             return
+        if self.step > SLOW_STEPS and not self.last_validated:
+            self.validation_seconds = min(self.validation_seconds or math.inf, self.validation_steps * step_seconds)
         # This step's part of the time that was left; so validation, which takes no steps, does not skip any rates.
         left = self.deadline - self.validation_seconds - time.monotonic()
         self.done = 1.0 if left < step_seconds / 2 else 1 - (1 - self.done) * left / (left + step_seconds)
@@ -32,8 +37,12 @@ class Schedule:
         """A linear warm-up, and a cosine down to zero."""
         return min(1, 0.01 + self.done / WARMUP) * (1 + math.cos(math.pi * self.done)) / 2
 
-    def validation_is_due(self, last_validated: float) -> bool:
+    def validated(self, seconds: float) -> None:
+        self.validation_seconds, self.last_validated = seconds, self.done
+
+    @property
+    def validation_is_due(self) -> bool:
         if self.done >= 1:
             return True
         affordable = self.deadline - time.monotonic() > 5 * self.validation_seconds
-        return affordable and any(last_validated < share <= self.done for share in VALIDATIONS)
+        return affordable and any(self.last_validated < share <= self.done for share in VALIDATIONS)
