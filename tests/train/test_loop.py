@@ -9,6 +9,7 @@ from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.train.batches import Batch
 from deploy_rcnn.train.loop import Learner
+from deploy_rcnn.train.schedule import Schedule
 from deploy_rcnn.train.targets import Truth
 from tests.support.pictures import network_input
 
@@ -26,10 +27,12 @@ def batch():
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_preset_lowers_its_loss_on_one_batch(name):
-    learner = learner_of(name)
-    losses = [learner.step(batch(), 0.3) for _ in range(4)]
-    assert losses[-1] < losses[0]
+def test_a_warm_up_step_lowers_every_presets_loss_on_the_same_samples(name):
+    learner, losses = learner_of(name), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        losses.append(learner.step(batch(), Schedule().learning_rate_factor))
+    assert losses[1] < losses[0]
 
 
 def test_a_loss_that_is_not_finite_stops_and_names_the_files():
