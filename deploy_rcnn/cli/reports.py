@@ -64,10 +64,9 @@ def _show_run(run: Run) -> None:
 
 def show_training(run: Run, data: Path, images: Path | None) -> None:
     _show_run(run)
-    model = run.engine.path if run.engine and run.engine.check else run.onnx
     _next(
-        ["eval", model, data, *(["--images", images] if images else [])],
-        ["predict", model, "IMAGES", "--draw", run.onnx.parent / "drawn"],
+        ["eval", run.model, data, *(["--images", images] if images else [])],
+        ["predict", run.model, "IMAGES", "--draw", run.onnx.parent / "drawn"],
         *([] if run.engine else [["build", run.onnx, "-o", run.onnx.with_suffix(".engine")]]),
     )
 

@@ -42,6 +42,11 @@ class Run:
     engine: Built | None  # None where there is no TensorRT
     parity: Parity
 
+    @property
+    def model(self) -> Path:
+        """What to run on this machine: the engine if it has run here, and else the ONNX file."""
+        return self.engine.path if self.engine and self.engine.check else self.onnx
+
 
 @dataclass(frozen=True)
 class Demo:
@@ -178,6 +183,5 @@ def demo(out: PathLike = "demo", *, progress: Progress = silent) -> Demo:
     folder = next(path for path in places if not any(path.glob("*")))
     write_shapes(folder / "data", DEMO_IMAGES)
     run = train(folder / "data", folder / "run", model="tiny", epochs=DEMO_EPOCHS, progress=progress)
-    best = run.engine.path if run.engine and run.engine.check else run.onnx
-    predict(best, folder / "data" / "test", draw=folder / "detections", progress=progress)
-    return Demo(run, evaluate(best, folder / "data", progress=progress), folder / "detections")
+    predict(run.model, folder / "data" / "test", draw=folder / "detections", progress=progress)
+    return Demo(run, evaluate(run.model, folder / "data", progress=progress), folder / "detections")
