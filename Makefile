@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow test-frameworks lint format
+.PHONY: install demo test test-slow test-frameworks gpu-check lint format
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
 
 test-frameworks: install $(FRAMEWORKS)
 	$(BIN)/pytest -m frameworks
+
+# It installs nothing, so that it also runs with no network, on whatever Python has PyTorch.
+gpu-check:
+	PYTHONPATH=plugins:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m tools.gpu_check $(OPTIONS)
 
 lint: install
 	$(BIN)/ruff check .

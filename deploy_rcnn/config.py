@@ -12,6 +12,7 @@ Size = tuple[int, int]
 """Height and width in pixels."""
 
 MAX_SIDE = 8192
+MAX_BATCH = 256
 MAX_ROWS = 10_000  # of proposals or detections an image
 TORCHVISION_MOBILENET = "torchvision mobilenet_v3_large"  # the one backbone that is not timm's
 

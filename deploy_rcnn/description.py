@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -23,6 +23,7 @@ class Description:
     category_ids: tuple[int, ...]  # the training data's own id for each class
     usual_size: Size | None = None  # the input size that most training images had
     imported_from: str | None = None  # the framework that the weights were trained in, if not this one
+    precision: Literal["fp32", "fp16", "bf16", "int8"] = "fp32"  # of the convolutions and linear layers
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:

@@ -14,14 +14,22 @@ from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
 
 
-def open_backend(path: Path, device: str | None = None, stages: bool = False, hints: ImportHints = NO_HINTS) -> Backend:
+def open_backend(
+    path: Path,
+    device: str | None = None,
+    stages: bool = False,
+    hints: ImportHints = NO_HINTS,
+    precision: str | None = None,
+) -> Backend:
     """Each runtime is imported only for its own kind of file. With no `device`, a usable GPU is taken."""
     kind = kind_of(path)
     if kind not in (ONNX, ENGINE):
         model = load_model(path, hints)
-        from deploy_rcnn.model.backend import TorchBackend
+        from deploy_rcnn.model.cuda_graphs import open_model
 
-        return TorchBackend(model, device, stages)
+        return open_model(model, device, stages, precision or "fp32")
+    if precision:
+        raise UserError(f"{path} has its precision written into it. `export` and `build` take --precision.")
     if device not in (None, "cuda") and (kind, device) != (ONNX, "cpu"):
         raise UserError(f"{path} cannot run on '{device}'. An ONNX file takes cpu or cuda, and an engine cuda.")
     if kind == ONNX:
@@ -48,6 +56,7 @@ class Detector:
         device: "cpu" or "cuda". By default, a GPU if one is usable.
         threshold: the lowest score to return. By default, all that the model keeps.
         hints: for another framework's checkpoint, what its file does not say.
+        precision: for a checkpoint, "fp16" or "bf16" in place of "fp32". Boxes and scores are FP32 in each.
     """
 
     def __init__(
@@ -56,12 +65,13 @@ class Detector:
         device: str | None = None,
         threshold: float | None = None,
         hints: ImportHints = NO_HINTS,
+        precision: str | None = None,
     ) -> None:
         if threshold is not None and not 0 <= threshold <= 1:
             raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
         check_hints(hints, Path(model))
         self.threshold = threshold
-        self._backend: Backend | None = open_backend(Path(model), device, hints=hints)
+        self._backend: Backend | None = open_backend(Path(model), device, hints=hints, precision=precision)
         self.classes = self._backend.description.classes
 
     @overload

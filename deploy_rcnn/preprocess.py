@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from deploy_rcnn.config import Resize, Size
 from deploy_rcnn.errors import UserError, require_file
+
+T = TypeVar("T")
 
 ImageSource = str | os.PathLike | Image.Image | np.ndarray
 
@@ -36,6 +38,12 @@ def find_images(path: Path) -> list[Path]:
     if images := [file for file in visible_files(path) if file.suffix.lower() in IMAGE_SUFFIXES]:
         return images
     raise UserError(f"There are no images in {path}.")
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` of them, at even steps."""
+    count = min(count, len(items))
+    return [items[step * len(items) // count] for step in range(count)]
 
 
 @contextmanager

@@ -83,6 +83,12 @@ def run_op(request):
     return partial(op_backends.run_op, request)
 
 
+@pytest.fixture(params=["plain", pytest.param("kernels", marks=pytest.mark.kernels)])
+def op_device(request):
+    with op_backends.device_for(request.param == "kernels") as device:
+        yield device
+
+
 @pytest.fixture
 def command(capsys):
     """Runs the command line in this process."""

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import psutil
 import pytest
 from PIL import Image
@@ -19,6 +20,8 @@ from tests.support.pictures import assert_same, picture
 )
 def detector(request, trained, tmp_path_factory):
     kind, device = request.param.split()
+    if request.param == "onnx cuda" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
     if kind == "engine":
         request.getfixturevalue("toolchain")
         path = workflows.build(trained.onnx, tmp_path_factory.mktemp("engine") / "m.engine", batch=2).path

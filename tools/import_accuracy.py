@@ -1,6 +1,6 @@
 """Fine-tune torchvision's own detector, and score it and its import from the image files, each resizing its own way.
 
-python tools/import_accuracy.py DATA OUT
+python -m tools.import_accuracy DATA OUT
 """
 
 import json
@@ -9,34 +9,17 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import timm
 import torch
 from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import to_tensor
 
 from deploy_rcnn import Detections, ImportHints, workflows
-from deploy_rcnn.data import Dataset, Sample, read_dataset
+from deploy_rcnn.data import Sample, read_dataset
 from deploy_rcnn.preprocess import load_image
 from deploy_rcnn.validate.metrics import average_precision
+from tools.fine_tuning import fine_tune, resnet_detector
 
 STEPS, MIN_SIZE, MAX_SIZE = 300, 300, 500
-
-
-def fine_tune(dataset: Dataset) -> FasterRCNN:
-    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=2)
-    backbone.body.load_state_dict(timm.create_model("resnet18.tv_in1k", True, num_classes=0).state_dict())
-    model = FasterRCNN(backbone, len(dataset.classes) + 1, MIN_SIZE, MAX_SIZE, box_batch_size_per_image=64)
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-4, STEPS, pct_start=0.1)
-    for sample in random.choices(dataset.splits["train"], k=STEPS):
-        target = {"boxes": torch.tensor(sample.boxes).float(), "labels": torch.tensor(sample.labels) + 1}
-        optimiser.zero_grad()
-        losses = model([to_tensor(load_image(sample.image))], [target])
-        torch.stack(list(losses.values())).sum().backward()
-        optimiser.step()
-        schedule.step()
-    return model.eval()
 
 
 @torch.no_grad()
@@ -49,7 +32,8 @@ def main(data: Path, out: Path) -> None:
     random.seed(0)
     torch.manual_seed(0)
     dataset = read_dataset(data)
-    model, (split, samples) = fine_tune(dataset), dataset.split_to_score(None)
+    model = resnet_detector("resnet18.tv_in1k", len(dataset.classes), MIN_SIZE, MAX_SIZE)
+    model, (split, samples) = fine_tune(model, dataset, STEPS), dataset.split_to_score(None)
     out.mkdir(parents=True)
     torch.save(model.state_dict(), out / "model.pth")
     results = [detect(model, sample, dataset.classes) for sample in samples]

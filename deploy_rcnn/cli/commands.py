@@ -7,7 +7,17 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from deploy_rcnn.cli import reports
-from deploy_rcnn.cli.options import Data, Device, Images, InputSize, Json, Model, parse_size, with_import_options
+from deploy_rcnn.cli.options import (
+    Data,
+    Device,
+    Images,
+    InputSize,
+    Json,
+    Model,
+    RunPrecision,
+    parse_size,
+    with_import_options,
+)
 from deploy_rcnn.cli.terminal import progress_bars
 from deploy_rcnn.import_hints import ImportHints
 from deploy_rcnn.presets import PRESETS
@@ -153,13 +163,21 @@ def predict(
     draw: Annotated[Path | None, Option(metavar="DIR", help="Write the images there, with their boxes.")] = None,
     threshold: Annotated[float, Option(metavar="T", help="The lowest score to show.")] = 0.5,
     device: Device = None,
+    precision: RunPrecision = None,
 ) -> None:
     """Find the objects in images."""
     from deploy_rcnn import workflows
 
     with progress_bars() as progress:
         found = workflows.predict(
-            model, inputs, threshold=threshold, draw=draw, device=device, hints=hints, progress=progress
+            model,
+            inputs,
+            threshold=threshold,
+            draw=draw,
+            device=device,
+            precision=precision,
+            hints=hints,
+            progress=progress,
         )
     reports.show_predictions(found, json)
 
@@ -174,13 +192,14 @@ def evaluate(
     images: Images = None,
     json: Json = False,
     device: Device = None,
+    precision: RunPrecision = None,
 ) -> None:
     """Score a model on labelled images, with COCO's AP."""
     from deploy_rcnn import workflows
 
     with progress_bars() as progress:
         result = workflows.evaluate(
-            model, data, split=split, images=images, device=device, hints=hints, progress=progress
+            model, data, split=split, images=images, device=device, precision=precision, hints=hints, progress=progress
         )
     reports.show_evaluation(result, json)
 
@@ -213,6 +232,35 @@ def parity(
         )
     (reports.show_json if json else reports.show_parity)(result)
     raise Exit(_EXIT_STATUS[result.verdict])
+
+
+@app.command()
+@with_import_options
+def bench(
+    hints: ImportHints,
+    models: Annotated[list[Path], Argument(metavar="MODEL...", help="Checkpoints, ONNX files and engines.")],
+    data: Annotated[Path | None, Option("--data", metavar="DATA", help="Images. By default, drawn ones.")] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Images a call. By default 1, or an engine's own.")] = None,
+    seconds: Annotated[float, Option(metavar="S", help="How long to time each model's latency.")] = 3.0,
+    json: Json = False,
+    device: Device = None,
+    precision: RunPrecision = None,
+) -> None:
+    """Time models, from image files to detections."""
+    from deploy_rcnn import workflows
+
+    with progress_bars() as progress:
+        results = workflows.bench(
+            *models,
+            data=data,
+            batch=batch,
+            seconds=seconds,
+            device=device,
+            precision=precision,
+            hints=hints,
+            progress=progress,
+        )
+    (reports.show_json if json else reports.show_benchmarks)(results)
 
 
 @app.command()

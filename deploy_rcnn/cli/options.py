@@ -20,6 +20,7 @@ Data = Annotated[Path, Argument(metavar="DATA", help="A COCO or Pascal VOC folde
 Images = Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if not with the annotations.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[str | None, Option(metavar="cpu|cuda", help="By default, a GPU if one is usable.")]
+RunPrecision = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="For a checkpoint. By default fp32.")]
 InputSize = Annotated[str | None, Option(metavar="HxW", help="Fix the input size, and scale images to fit it.")]
 
 

@@ -16,6 +16,7 @@ from deploy_rcnn.cli.terminal import stdout
 if TYPE_CHECKING:
     from deploy_rcnn.engine.checked_build import Built
     from deploy_rcnn.import_hints import ImportHints
+    from deploy_rcnn.workflows.benchmarking import Benchmark
     from deploy_rcnn.workflows.comparing import Parity
     from deploy_rcnn.workflows.diagnosing import Part
     from deploy_rcnn.workflows.inference import Evaluation, Prediction
@@ -129,6 +130,19 @@ def show_parity(parity: Parity) -> None:
                 (s.stage, f"{s.error:.1e}", f"{s.tolerance:.0e}", "" if s.agrees else "differs") for s in each.stages
             ]
             _table([("stage", "error", "allowed", ""), *rows])
+
+
+def show_benchmarks(results: list[Benchmark]) -> None:
+    for result in results:
+        timing = result.timing
+        stdout.print(f"{result.model}: {timing.images_per_second:.1f} images a second", style="bold")
+        stdout.print(
+            f"  {timing.precision}, batch {timing.batch}, input {timing.input_size[0]}x{timing.input_size[1]}, "
+            f"{timing.detections:.0f} detections an image, {timing.calls} calls, on {timing.hardware}"
+        )
+        parts = {**timing.parts, "whole call": timing.latency}
+        rows = [(name, f"{x.median_ms:8.2f}", f"{x.p99_ms:8.2f}") for name, x in parts.items()]
+        _table([("ms", "  median", "     p99"), *rows])
 
 
 def show_doctor(parts: list[Part]) -> None:

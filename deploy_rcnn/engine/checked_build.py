@@ -17,7 +17,7 @@ from deploy_rcnn.engine.plan import build_plan, open_stages
 from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.files import sha256
-from deploy_rcnn.preprocess import ImageSource, load_image
+from deploy_rcnn.preprocess import ImageSource, load_image, spread
 from deploy_rcnn.progress import Progress, step
 from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, write_engine
 from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
@@ -89,7 +89,7 @@ def _attempt(job: BuildJob, toolchain: Toolchain, lowering: str, progress: Progr
 
 def _check(job: BuildJob, engine: Engine, progress: Progress) -> Comparison:
     rng = np.random.default_rng(0)
-    images: list[ImageSource] = list(job.images[:: max(1, len(job.images) // CHECK_IMAGES)])
+    images: list[ImageSource] = [*spread(job.images, CHECK_IMAGES)]
     images = images or [draw_shapes(rng, (480, 640))[0] for _ in range(CHECK_IMAGES)]
     # The images may all be of one shape, and every profile has kernels of its own.
     stretched = [load_image(image).resize(size[::-1]) for size in job.input_sizes for image in images[:2]]

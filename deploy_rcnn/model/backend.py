@@ -1,14 +1,24 @@
 """The PyTorch model behind the backend interface."""
 
+import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from deploy_rcnn.errors import UserError
+from deploy_rcnn.description import Description
+from deploy_rcnn.errors import CheckFailed, UserError
+from deploy_rcnn.model.acceleration import DTYPES, for_inference
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.ops.anchors import Anchors
 from deploy_rcnn.runtime.backend import Arrays, Backend
+
+_CHECKSUM = "checksum"
 
 
 def find_device(name: str | None) -> torch.device:
@@ -30,16 +40,48 @@ def without_tf32() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = allowed
 
 
+def require_finite(outputs: Arrays, description: Description) -> Arrays:
+    """A layer that overflows would otherwise just find nothing."""
+    if not np.isfinite(outputs.pop(_CHECKSUM, 0)):
+        raise CheckFailed(f"This model overflows in {description.precision}. Run it in fp32, or in bf16.")
+    return outputs
+
+
 class TorchBackend(Backend):
-    def __init__(self, model: FasterRCNN, device: str | None = None, stages: bool = False) -> None:
+    """It runs a copy of the model, one kernel at a time."""
+
+    def __init__(
+        self, model: FasterRCNN, device: str | None = None, stages: bool = False, precision: str = "fp32"
+    ) -> None:
+        if precision not in DTYPES:
+            raise UserError(f"A checkpoint runs in {', '.join(DTYPES)}, not '{precision}'. `export` makes int8.")
         self.device = find_device(device)
-        super().__init__(model.description, stages, batch_size=1 if self.device.type == "cpu" else 4)
-        self.model = model.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        description = replace(model.description, precision=precision)  # type: ignore[arg-type]
+        super().__init__(description, stages, batch_size=1 if self.device.type == "cpu" else 4)
+        self.gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        self.model: Any = for_inference(model, self.device, precision)
+        self._lock = threading.RLock()
+
+    def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[dict[str, Tensor], Anchors]:
+        """The outputs, on the device; and the anchors, which a recording of this call goes on reading."""
+        with torch.no_grad(), without_tf32():
+            outputs = self.model(images, image_sizes)
+        named = outputs.named()
+        tensors = {
+            name: named[name].float() if named[name].is_floating_point() else named[name] for name in self.output_names
+        }
+        if self.description.precision != "fp32":
+            ends = (outputs.rpn.objectness, outputs.head.logits)
+            tensors[_CHECKSUM] = torch.add(*(x.sum(dtype=torch.float32) for x in ends))
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}, outputs.rpn.anchors
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        with torch.no_grad(), without_tf32():
-            tensors = self.model(*(torch.as_tensor(x, device=self.device) for x in (images, image_sizes))).named()
-        return {name: tensors[name].cpu().numpy() for name in self.output_names}
+        with self._lock:
+            tensors, _ = self.forward(*(torch.as_tensor(x, device=self.device) for x in (images, image_sizes)))
+            return require_finite({name: x.cpu().numpy() for name, x in tensors.items()}, self.description)
 
     def close(self) -> None:
         self.model = None
+        if self.gpu:
+            gc.collect()  # traced modules are in cycles
+            torch.cuda.empty_cache()

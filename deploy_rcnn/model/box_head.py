@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.model.backbone import last_stage
 from deploy_rcnn.model.rpn import Proposals, convolutions
-from deploy_rcnn.ops.boxes import clip, decode, large_enough, limit_shrinking
+from deploy_rcnn.ops.boxes import large_enough
+from deploy_rcnn.ops.candidates import class_candidates
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.roi_align import differentiable_roi_align, differentiable_roi_pool, roi_align, roi_pool
-from rcnn_plugins import EMPTY
 
 
 class HeadOutputs(NamedTuple):
@@ -57,13 +57,9 @@ class BoxHead(nn.Module):
     def detect(self, head: HeadOutputs, proposals: Proposals, image_sizes: Tensor) -> tuple[Tensor, ...]:
         """The four outputs of the graph contract."""
         config = self.config
-        scores = head.logits.float().softmax(-1)[..., :-1].transpose(1, 2)  # [B, C, R]
-        deltas = limit_shrinking(head.deltas, config.delta_weights) if config.limit_shrinking else head.deltas
-        boxes = clip(decode(deltas.transpose(1, 2), proposals.boxes[:, None], config.delta_weights), image_sizes)
-        usable = proposals.real[:, None]
-        if not config.size_filter_last:
-            usable = usable & large_enough(boxes, config.min_detection_size)
-        scores = torch.where(usable, scores, EMPTY)
+        boxes, scores = class_candidates(
+            head.logits, head.deltas, proposals.boxes, proposals.count, image_sizes, config
+        )
         found = batched_nms(boxes, scores, config.nms_iou, config.score_threshold, config.max_detections)
         return self._without_small(*found[1:]) if config.size_filter_last else found
 

@@ -80,7 +80,8 @@ class FasterRCNN(nn.Module):
         rows = torch.arange(images.shape[1], device=images.device) < image_sizes[:, :1]
         columns = torch.arange(images.shape[2], device=images.device) < image_sizes[:, 1:]
         inside = rows[:, :, None, None] & columns[:, None, :, None]
-        return torch.where(inside, (images.float() - self.pixel_mean) / self.pixel_std, 0.0).permute(0, 3, 1, 2)
+        pixels = ((images.float() - self.pixel_mean) / self.pixel_std).to(self.rpn.objectness.weight.dtype)
+        return torch.where(inside, pixels, 0.0).permute(0, 3, 1, 2)
 
 
 def redescribed(model: FasterRCNN, description: Description) -> FasterRCNN:

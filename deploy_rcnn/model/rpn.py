@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from deploy_rcnn.config import ModelConfig
-from deploy_rcnn.ops.anchors import cell_anchors, grid_anchors
-from deploy_rcnn.ops.boxes import limit_shrinking
+from deploy_rcnn.ops.anchors import AnchorGenerator, Anchors
+from deploy_rcnn.ops.boxes import with_limited_shrinking
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
 from rcnn_plugins import EMPTY
@@ -28,7 +28,7 @@ class Proposals(NamedTuple):
 
 
 class RpnOutputs(NamedTuple):
-    anchors: Tensor  # [A, 4], in the order level, row, column, ratio, size
+    anchors: Anchors
     objectness: Tensor  # [B, A]
     deltas: Tensor  # [B, A, 4]
     proposals: Proposals
@@ -41,8 +41,6 @@ def convolutions(width: int, count: int) -> nn.Sequential:
 
 
 class RegionProposalNetwork(nn.Module):
-    cells: Tensor
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -52,8 +50,7 @@ class RegionProposalNetwork(nn.Module):
         self.deltas = nn.Conv2d(width, 4 * config.anchors_per_cell, 1)
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0.01 if name.endswith("weight") else 0)
-        cells = torch.stack([cell_anchors(sizes, config.anchor_ratios) for sizes in config.anchor_sizes])
-        self.register_buffer("cells", cells.round() if config.torchvision_anchors else cells, persistent=False)
+        self.anchors = AnchorGenerator(config)
 
     def forward(self, pyramid: list[Tensor], input_size: Sequence[int], image_sizes: Tensor) -> RpnOutputs:
         config, batch = self.config, image_sizes.shape[0]
@@ -61,14 +58,11 @@ class RegionProposalNetwork(nn.Module):
         objectness = torch.cat([self.objectness(x).permute(0, 2, 3, 1).reshape(batch, -1) for x in hidden], 1)
         deltas = torch.cat([self.deltas(x).permute(0, 2, 3, 1).reshape(batch, -1, 4) for x in hidden], 1)
 
-        levels = [self._anchors(level, features.shape[2:], input_size) for level, features in enumerate(pyramid)]
-        anchors = torch.cat(levels)
-        starts = torch.tensor([0, *accumulate(level.shape[0] for level in levels)], dtype=torch.int32)
+        anchors = self.anchors(tuple(features.shape[2:] for features in pyramid), input_size)
         boxes, scores = select_proposals(
             objectness.detach(),
-            limit_shrinking(deltas.detach()) if config.limit_shrinking else deltas.detach(),
-            anchors,
-            starts.to(anchors.device),
+            with_limited_shrinking(deltas.detach()) if config.limit_shrinking else deltas.detach(),
+            *anchors,
             image_sizes,
             config.proposals_per_level * (2 if self.training else 1),
             config.min_proposal_size,
@@ -77,10 +71,3 @@ class RegionProposalNetwork(nn.Module):
         lowest_logit = math.log(lowest / max(1 - lowest, 1e-30)) if lowest else EMPTY
         count, boxes, logits, _ = batched_nms(boxes, scores, config.proposal_nms_iou, lowest_logit, config.proposals)
         return RpnOutputs(anchors, objectness, deltas, Proposals(count, boxes, logits))
-
-    def _anchors(self, level: int, grid: Sequence[int], input_size: Sequence[int]) -> Tensor:
-        if self.config.torchvision_anchors:
-            stride = [pixels // cells for pixels, cells in zip(input_size, grid, strict=True)]
-        else:
-            stride = [self.config.strides[0] * 2**level] * 2
-        return grid_anchors(self.cells[level], grid, stride)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rcnn_plugins import EMPTY, MAX_LOG_SCALE
+from rcnn_plugins import MAX_LOG_SCALE
 
 UNIT_WEIGHTS = (1.0, 1.0, 1.0, 1.0)
 
@@ -23,22 +23,25 @@ def encode(boxes: Tensor, references: Tensor, weights: Sequence[float] = UNIT_WE
     """The R-CNN deltas dx, dy, dw, dh that move `references` onto `boxes`."""
     size, reference_size = sides(boxes), sides(references)
     shift = (boxes[..., :2] + 0.5 * size) - (references[..., :2] + 0.5 * reference_size)
-    return torch.cat([shift / reference_size, torch.log(size / reference_size)], -1) * boxes.new_tensor(weights)
+    deltas = torch.cat([shift / reference_size, torch.log(size / reference_size)], -1)
+    # A tensor of the weights would have to be copied to the GPU, which waits for it.
+    return torch.stack([delta * weight for delta, weight in zip(deltas.unbind(-1), weights, strict=True)], -1)
 
 
-def decode(deltas: Tensor, references: Tensor, weights: Sequence[float] = UNIT_WEIGHTS) -> Tensor:
+def decode(
+    deltas: Tensor, references: Tensor, weights: Sequence[float] = UNIT_WEIGHTS, limit_shrinking: bool = False
+) -> Tensor:
     """The inverse of `encode`, in FP32, with growth clamped so that `exp` cannot overflow."""
     deltas = deltas.float() / references.new_tensor(weights)
     size = sides(references)
     centre = deltas[..., :2] * size + (references[..., :2] + 0.5 * size)
-    half = 0.5 * (deltas[..., 2:].clamp(max=MAX_LOG_SCALE).exp() * size)
+    half = 0.5 * (deltas[..., 2:].clamp(-MAX_LOG_SCALE if limit_shrinking else None, MAX_LOG_SCALE).exp() * size)
     return torch.cat([centre - half, centre + half], -1)
 
 
-def limit_shrinking(deltas: Tensor, weights: Sequence[float] = UNIT_WEIGHTS) -> Tensor:
-    """Clamp dw and dh from below, as `decode` does from above."""
-    lowest = [EMPTY, EMPTY, -MAX_LOG_SCALE * weights[2], -MAX_LOG_SCALE * weights[3]]
-    return torch.maximum(deltas.float(), deltas.new_tensor(lowest, dtype=torch.float32))
+def with_limited_shrinking(deltas: Tensor) -> Tensor:
+    """Unweighted deltas in FP32, with dw and dh clamped from below."""
+    return torch.cat([deltas[..., :2].float(), deltas[..., 2:].float().clamp(min=-MAX_LOG_SCALE)], -1)
 
 
 def clip(boxes: Tensor, image_sizes: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ import torch
 import torchvision
 from torch import Tensor
 
+from deploy_rcnn.ops import kernels
+
 
 @torch.library.custom_op("deploy_rcnn::batched_nms", mutates_args=())
 def batched_nms(
@@ -22,6 +24,11 @@ def batched_nms(
         The int32 count [B, 1], FP32 boxes [B, K, 4] and scores [B, K], and int32 groups [B, K]. Rows past the count
         are zero.
     """
+    if kernels.run_on(boxes.device):
+        from rcnn_plugins import eager, nms
+
+        limits = {"iou_threshold": iou_threshold, "score_threshold": score_threshold}
+        return tuple(nms.batched_nms(eager.run, boxes, scores, **limits, max_output=max_output))
     counts, best_boxes, best_scores, groups = _outputs(boxes, scores, iou_threshold, score_threshold, max_output)
     boxes, scores = boxes.float(), scores.float()
     iou_threshold = float(np.float32(iou_threshold))  # torchvision would compare in FP64, unlike every other backend

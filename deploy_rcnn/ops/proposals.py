@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from deploy_rcnn.ops import kernels
 from deploy_rcnn.ops.boxes import clip, decode, large_enough
 from rcnn_plugins import EMPTY
 
@@ -32,6 +33,11 @@ def select_proposals(
         FP32 boxes [B, L, top_k, 4] and logits [B, L, top_k]. A box with a side under `min_size` scores `EMPTY`,
         and so do the zero boxes that fill up a level with too few anchors.
     """
+    if kernels.run_on(objectness.device):
+        from rcnn_plugins import eager, proposals
+
+        inputs = (objectness, deltas, anchors, level_starts, image_sizes)
+        return tuple(proposals.select_proposals(eager.run, *inputs, top_k=top_k, min_size=min_size))
     boxes, scores = _outputs(objectness, deltas, anchors, level_starts, image_sizes, top_k, min_size)
     for level, (start, end) in enumerate(pairwise(level_starts.tolist())):
         logits, order = objectness[:, start:end].sort(descending=True, stable=True)

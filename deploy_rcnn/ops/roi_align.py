@@ -2,12 +2,41 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torchvision
 from torch import Tensor
 
+from deploy_rcnn.ops import kernels
 from deploy_rcnn.ops.boxes import area
+
+
+def runs_as_kernel(device: torch.device, levels: int, channels: int) -> bool:
+    if not kernels.run_on(device):
+        return False
+    from rcnn_plugins.roi_align import takes
+
+    return takes(levels, channels)
+
+
+class _Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, settings: dict[str, Any], boxes: Tensor, *features: Tensor) -> Tensor:
+        from rcnn_plugins import eager, roi_align
+
+        context.settings, context.shapes = settings, [level.shape for level in features]
+        context.save_for_backward(boxes)
+        return roi_align.roi_align(eager.run, *features, boxes, **settings)[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        from rcnn_plugins import eager, roi_align
+
+        (boxes,) = context.saved_tensors
+        totals = [boxes.new_zeros(b, h, w, f).permute(0, 3, 1, 2) for b, f, h, w in context.shapes]
+        roi_align.roi_align(partial(eager.run_backward, gradient), *totals, boxes, **context.settings)
+        return None, None, *(total.to(gradient.dtype) for total in totals)
 
 
 def differentiable_roi_align(
@@ -28,6 +57,9 @@ def differentiable_roi_align(
         sampling_ratio: samples a bin side; 0 takes as many as the bin has pixels.
         aligned: whether pixel centres lie at half-integers. If not, a box is also at least one cell wide.
     """
+    if runs_as_kernel(features[0].device, len(features), features[0].shape[1]):
+        sampling = {"crop_size": crop_size, "sampling_ratio": sampling_ratio, "aligned": aligned}
+        return _Kernel.apply({"strides": strides, "min_areas": min_areas, **sampling}, boxes, *features)
     pool = partial(torchvision.ops.roi_align, sampling_ratio=sampling_ratio, aligned=aligned)
     return _by_level(pool, features, boxes, strides, min_areas, crop_size)
 

@@ -1,6 +1,8 @@
 """The one interface that every form of a model runs behind."""
 
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +14,19 @@ from deploy_rcnn.description import Description
 Arrays = dict[str, np.ndarray]
 B = TypeVar("B", bound="Backend")
 
+LANES = 2  # calls that a backend on a GPU has under way at once
+
+
+def timed(infer: Callable[..., Arrays], *inputs: np.ndarray) -> tuple[Arrays, float]:
+    started = time.perf_counter()
+    return infer(*inputs), time.perf_counter() - started
+
 
 class Backend(ABC):
+    """Any thread may call `infer`."""
+
+    gpu: str | None = None  # the name of the one that it runs on
+
     def __init__(
         self, description: Description, stages: bool, batch_size: int = 1, input_sizes: tuple[Size, ...] = ()
     ) -> None:
@@ -26,6 +39,10 @@ class Backend(ABC):
     @abstractmethod
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
         """The tensors in `output_names`, for the two inputs of the graph contract."""
+
+    def timed_infer(self, images: np.ndarray, image_sizes: np.ndarray) -> tuple[Arrays, float]:
+        """The same, with the seconds that the network took: without the copies, where a backend can tell."""
+        return timed(self.infer, images, image_sizes)
 
     @abstractmethod
     def close(self) -> None:

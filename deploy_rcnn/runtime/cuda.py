@@ -1,4 +1,4 @@
-"""The little of the CUDA driver that running an engine needs."""
+"""The little of the CUDA driver that feeding a GPU needs."""
 
 import ctypes
 import math
@@ -45,27 +45,27 @@ def find_gpu() -> Gpu | None:
     return Gpu(call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(), 10 * major + minor)
 
 
-@dataclass(frozen=True)
-class Buffer:
-    """Device memory, and pinned host memory of the same size."""
-
-    device: int
-    host: int
-
-    def view(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(self.host)
-        return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
+def host_view(address: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 
 class Stream:
-    """A CUDA stream that owns its buffers and graphs. Use it inside `current()`."""
+    """A CUDA stream that owns its memory, events and graphs. Use it inside `current()`."""
 
-    def __init__(self) -> None:
-        self._device = call("cuDeviceGet", 0)
+    def __init__(self, device: int = 0, borrowed: int | None = None) -> None:
+        """`borrowed` is the handle of another library's stream, to work on in place of a new one."""
+        call("cuInit", 0)
+        self._device = call("cuDeviceGet", device)
         self._context = call("cuDevicePrimaryCtxRetain", self._device)  # the one that TensorRT and PyTorch use
+        self._owned: list[tuple[str, Any]] = []
         with self.current():
-            self.handle = int(call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        self._owned: list[tuple[str, Any]] = [("cuStreamDestroy", self.handle)]
+            flags = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value
+            self.handle = borrowed or int(self._own("cuStreamDestroy", call("cuStreamCreate", flags)))
+
+    def _own(self, destructor: str, handle: Any) -> Any:
+        self._owned.append((destructor, handle))
+        return handle
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -76,18 +76,24 @@ class Stream:
         finally:
             call("cuCtxPopCurrent")
 
-    def allocate(self, size: int) -> Buffer:
-        device = int(call("cuMemAlloc", size))
-        self._owned.append(("cuMemFree", device))
-        host = int(call("cuMemAllocHost", size))
-        self._owned.append(("cuMemFreeHost", host))
-        return Buffer(device, host)
+    def allocate(self, size: int) -> int:
+        return int(self._own("cuMemFree", call("cuMemAlloc", size)))
 
-    def upload(self, buffer: Buffer, size: int) -> None:
-        call("cuMemcpyHtoDAsync", buffer.device, buffer.host, size, self.handle)
+    def allocate_pinned(self, size: int) -> int:
+        return int(self._own("cuMemFreeHost", call("cuMemAllocHost", size)))
 
-    def download(self, buffer: Buffer, size: int) -> None:
-        call("cuMemcpyDtoHAsync", buffer.host, buffer.device, size, self.handle)
+    def new_event(self) -> Any:
+        return self._own("cuEventDestroy", call("cuEventCreate", 0))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Either address may be on the device, or pinned."""
+        call("cuMemcpyAsync", target, source, size, self.handle)
+
+    def zero(self, target: int, size: int) -> None:
+        call("cuMemsetD8Async", target, 0, size, self.handle)
+
+    def record(self, event: Any) -> None:
+        call("cuEventRecord", event, self.handle)
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
@@ -99,13 +105,17 @@ class Stream:
             try:
                 enqueue()
             finally:
-                graph = call("cuStreamEndCapture", self.handle)
-                self._owned.append(("cuGraphDestroy", graph))
-            executable = call("cuGraphInstantiate", graph, 0)
+                graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.handle))
+            executable = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
         except UserError:
             return None
-        self._owned.append(("cuGraphExecDestroy", executable))
         return lambda: call("cuGraphLaunch", executable, self.handle)
+
+    def wait_for(self, event: Any) -> None:
+        call("cuEventSynchronize", event)
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return call("cuEventElapsedTime", start, end) / 1000
 
     def close(self) -> None:
         with self.current():

@@ -23,7 +23,8 @@ class OnnxBackend(Backend):
     def __init__(self, path: Path, device: str | None = None, stages: bool = False) -> None:
         """With no `device`, it takes CUDA where that works."""
         model, description = read_onnx(path)
-        on_gpu = device != "cpu" and find_gpu() is not None and CUDA in onnxruntime.get_available_providers()
+        gpu = find_gpu() if device != "cpu" else None
+        on_gpu = gpu is not None and CUDA in onnxruntime.get_available_providers()
         try:
             self.session = _open(model, description, stages, on_gpu)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
@@ -35,6 +36,7 @@ class OnnxBackend(Backend):
         if on_gpu and not working:
             log.warning("ONNX Runtime cannot use this machine's GPU, so %s runs on the CPU.", path)
         super().__init__(description, stages, batch_size=4 if working else 1)
+        self.gpu = gpu.name if gpu and working else None
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
         outputs = self.session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})

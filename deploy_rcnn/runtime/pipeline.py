@@ -3,29 +3,53 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
+
+import numpy as np
 
 from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
-from deploy_rcnn.runtime.backend import Arrays, Backend
+from deploy_rcnn.runtime.backend import LANES, Arrays, Backend
 
 
 def detect(backend: Backend, images: Iterable[ImageSource]) -> Iterator[Detections]:
     """Each image's detections in its own pixels, in order.
 
-    Padding moves results near the border, so only images of one input size share a call.
+    Threads decode and resize ahead of the network. A GPU is given two batches at a time, so that one is padded and
+    copied while the other computes.
     """
-    load = partial(prepare, resize=backend.description.config.resize, input_sizes=backend.input_sizes)
-    for _, alike in groupby(prefetch(load, images), key=lambda image: image.input_size):
-        while batch := list(islice(alike, backend.batch_size)):
-            for image, found in zip(batch, unpack(infer(backend, batch), backend.description.classes), strict=True):
-                yield replace(found, boxes=image.to_original(found.boxes))
+
+    def run(batch: Sequence[Prepared]) -> list[Detections]:
+        return finish(backend, batch, infer(backend, batch))
+
+    batches = _batched(prefetch(partial(prepare_for, backend), images), backend.batch_size)
+    return chain.from_iterable(prefetch(run, batches, LANES) if backend.gpu else map(run, batches))
+
+
+def _batched(images: Iterable[Prepared], size: int) -> Iterator[list[Prepared]]:
+    """Padding moves results near the border, so only images of one input size share a call."""
+    for _, alike in groupby(images, key=lambda image: image.input_size):
+        while batch := list(islice(alike, size)):
+            yield batch
+
+
+def prepare_for(backend: Backend, image: ImageSource) -> Prepared:
+    return prepare(image, backend.description.config.resize, backend.input_sizes)
+
+
+def finish(backend: Backend, batch: Sequence[Prepared], outputs: Arrays) -> list[Detections]:
+    rows = zip(batch, unpack(outputs, backend.description.classes), strict=True)
+    return [replace(found, boxes=image.to_original(found.boxes)) for image, found in rows]
+
+
+def padded(batch: Sequence[Prepared]) -> tuple[np.ndarray, np.ndarray]:
+    return pad_batch([image.pixels for image in batch], batch[0].input_size)
 
 
 def infer(backend: Backend, batch: Sequence[Prepared]) -> Arrays:
-    return backend.infer(*pad_batch([image.pixels for image in batch], batch[0].input_size))
+    return backend.infer(*padded(batch))
 
 
 def unpack(outputs: Arrays, classes: tuple[str, ...]) -> list[Detections]:

@@ -1,8 +1,7 @@
 """The TensorRT backend, for full TensorRT and for TensorRT-RTX."""
 
 import logging
-import threading
-from collections.abc import Callable
+import math
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ from deploy_rcnn.errors import UserError, require
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.cuda import Gpu, Stream, find_gpu
 from deploy_rcnn.runtime.engine_file import INSTALL_COMMANDS, LIBRARY_NAMES, Engine
+from deploy_rcnn.runtime.feeder import DeviceArray, Feeder, Program
 
 log = logging.getLogger(__name__)
 
@@ -51,52 +51,34 @@ def mismatch(engine: Engine, version: str, gpu: Gpu) -> str | None:
     )
 
 
-class Profile:
-    """One set of input shapes of an engine: its context, buffers and CUDA graph, each made once."""
+def load_profile(trt: Any, engine: Any, stream: Stream, index: int, shapes: dict[str, tuple[int, ...]]) -> Program:
+    """One set of input shapes of an engine, with a context, device memory and a CUDA graph of its own."""
+    logger = tensorrt_logger(trt)
 
-    def __init__(self, trt: Any, engine: Any, stream: Stream, index: int, shapes: dict[str, tuple[int, ...]]) -> None:
-        self.logger, self.stream, self.inputs = tensorrt_logger(trt), stream, list(shapes)
-        self.context = engine.create_execution_context()
-        self._check(self.context is not None and self.context.set_optimization_profile_async(index, stream.handle))
-        for name, shape in shapes.items():
-            self._check(self.context.set_input_shape(name, shape))
-        self.buffers, self.arrays = {}, {}
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            shape, dtype = (
-                tuple(self.context.get_tensor_shape(name)),
-                np.dtype(trt.nptype(engine.get_tensor_dtype(name))),
-            )
-            self.buffers[name] = stream.allocate(int(np.prod(shape)) * dtype.itemsize)
-            self.arrays[name] = self.buffers[name].view(shape, dtype)
-            self.arrays[name].fill(0)
-            self._check(self.context.set_tensor_address(name, self.buffers[name].device))
-
-        # The first run sets things up that a graph must not record.
-        self._enqueue()
-        stream.wait()
-        self.launch: Callable[[], None] = stream.capture(self._enqueue) or self._enqueue
-        if self.launch == self._enqueue:  # as with a Loop whose end depends on the data
-            log.debug("This engine runs without a CUDA graph. %s", self.logger.take_errors())
-
-    def _check(self, succeeded: bool) -> None:
+    def check(succeeded: bool) -> None:
         if not succeeded:
-            raise UserError(f"TensorRT could not run the engine. {self.logger.take_errors()}")
+            raise UserError(f"TensorRT could not run the engine. {logger.take_errors()}")
 
-    def _enqueue(self) -> None:
-        for name in self.inputs:
-            self.stream.upload(self.buffers[name], self.arrays[name].nbytes)
-        self._check(self.context.execute_async_v3(self.stream.handle))
-        for name in self.arrays.keys() - self.inputs:
-            self.stream.download(self.buffers[name], self.arrays[name].nbytes)
+    context = engine.create_execution_context()
+    check(context is not None and context.set_optimization_profile_async(index, stream.handle))
+    for name, shape in shapes.items():
+        check(context.set_input_shape(name, shape))
+    tensors = {}
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        shape, dtype = tuple(context.get_tensor_shape(name)), np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
+        tensors[name] = DeviceArray(stream.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+        stream.zero(tensors[name].address, tensors[name].nbytes)
+        check(context.set_tensor_address(name, tensors[name].address))
 
-    def run(self, inputs: Arrays) -> Arrays:
-        """An input may have fewer rows than its static shape. The rest are zero: in a batch, empty images."""
-        for name, rows in inputs.items():
-            self.arrays[name][: len(rows)] = rows
-            self.arrays[name][len(rows) :] = 0
-        self.launch()
-        self.stream.wait()
-        return {name: array.copy() for name, array in self.arrays.items() if name not in self.inputs}
+    def enqueue() -> None:
+        check(context.execute_async_v3(stream.handle))
+
+    enqueue()  # the first run sets things up that a graph must not record
+    stream.wait()
+    if not (replay := stream.capture(enqueue)):  # as with a Loop whose end depends on the data
+        log.debug("This engine runs without a CUDA graph. %s", logger.take_errors())
+    inputs = {name: tensors.pop(name) for name in shapes}
+    return Program(inputs, tensors, replay or enqueue, context, is_graph=replay is not None)
 
 
 class TensorRTBackend(Backend):
@@ -109,12 +91,11 @@ class TensorRTBackend(Backend):
             raise UserError(
                 f"Running {engine.path} needs an NVIDIA GPU, and none is usable here. {engine.onnx_path} runs on a CPU."
             )
-        self._lock = threading.Lock()
-        self._profiles: dict[Size, Profile] = {}
+        self.gpu = gpu.name
+        self._feeder = Feeder(self._load_profile)
         with ExitStack() as on_failure:
-            self._stream = Stream()
-            on_failure.callback(self._stream.close)
-            with self._stream.current():
+            on_failure.callback(self._feeder.close)
+            with self._feeder.stream.current():
                 logger = tensorrt_logger(self._trt)
                 self._runtime = self._trt.Runtime(logger)
                 self._engine = self._runtime.deserialize_cuda_engine(engine.plan)
@@ -123,26 +104,24 @@ class TensorRTBackend(Backend):
                 raise UserError(mismatch(engine, self._trt.__version__, gpu) or cause)
             on_failure.pop_all()
 
+    def _load_profile(self, size: Size) -> Program:
+        shapes: dict = {contract.IMAGES: (self.batch_size, *size, 3), contract.IMAGE_SIZES: (self.batch_size, 2)}
+        return load_profile(self._trt, self._engine, self._feeder.stream, self.input_sizes.index(size), shapes)
+
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
+        return self.timed_infer(images, image_sizes)[0]
+
+    def timed_infer(self, images: np.ndarray, image_sizes: np.ndarray) -> tuple[Arrays, float]:
         size, batch = (images.shape[1], images.shape[2]), self.batch_size
         if size not in self.input_sizes:
             raise UserError(f"This engine takes inputs of {list(self.input_sizes)}, not {size}.")
-        with self._lock, self._stream.current():
-            if size not in self._profiles:
-                shapes: dict = {contract.IMAGES: (batch, *size, 3), contract.IMAGE_SIZES: (batch, 2)}
-                index = self.input_sizes.index(size)
-                self._profiles[size] = Profile(self._trt, self._engine, self._stream, index, shapes)
-            parts = [
-                self._profiles[size].run({contract.IMAGES: images[rows], contract.IMAGE_SIZES: image_sizes[rows]})
-                for rows in (slice(start, start + batch) for start in range(0, len(images), batch))
-            ]
-        return {name: np.concatenate([part[name] for part in parts])[: len(images)] for name in self.output_names}
+        parts = [
+            self._feeder.run(size, {contract.IMAGES: images[rows], contract.IMAGE_SIZES: image_sizes[rows]})
+            for rows in (slice(start, start + batch) for start in range(0, len(images), batch))
+        ]
+        outputs = {name: np.concatenate([part[name] for part, _ in parts])[: len(images)] for name in self.output_names}
+        return outputs, sum(seconds for _, seconds in parts)
 
     def close(self) -> None:
-        with self._lock:
-            if self._engine is not None:
-                with self._stream.current():
-                    for profile in self._profiles.values():
-                        profile.context = None  # TensorRT wants contexts gone before their engine
-                    self._profiles, self._engine = {}, None
-                self._stream.close()
+        self._feeder.close()  # TensorRT wants the contexts gone before their engine
+        self._engine = None

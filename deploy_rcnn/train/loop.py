@@ -86,7 +86,6 @@ def fit(
 ) -> Metrics:
     """Train, keeping the weights with the best validation AP in `checkpoint`. Returns their metrics."""
     description, batch_size = learner.model.description, learner.recipe.batch_size
-    backend = TorchBackend(learner.averaged, learner.device.type)
     batches = endless_batches(training, description.config.resize, batch_size, seed)
     schedule.validation_steps = len(validation) / batch_size / 3  # inference costs about a third of training
     best, losses = None, []
@@ -97,7 +96,8 @@ def fit(
         progress("Training", schedule.done)
         if schedule.validation_is_due:
             started = time.monotonic()
-            metrics = measure(backend, validation, description.classes, progress)
+            with TorchBackend(learner.averaged, learner.device.type) as backend:
+                metrics = measure(backend, validation, description.classes, progress)
             if best is None or metrics.ap >= best.ap:
                 best = metrics
                 save_checkpoint(learner.averaged, checkpoint)

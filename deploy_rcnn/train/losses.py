@@ -24,7 +24,7 @@ def compute_losses(model: FasterRCNN, images: Tensor, image_sizes: Tensor, truth
         return chosen[0].boxes
 
     outputs = model(images, image_sizes, sample)
-    first = rpn_losses(outputs.rpn, sample_anchors(outputs.rpn.anchors, truth))
+    first = rpn_losses(outputs.rpn, sample_anchors(outputs.rpn.anchors.boxes, truth))
     return torch.stack([*first, *head_losses(outputs.head, chosen[0], model.description.config.delta_weights)])
 
 

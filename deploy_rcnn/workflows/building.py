@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from deploy_rcnn.config import Size
+from deploy_rcnn.config import MAX_BATCH, Size
 from deploy_rcnn.data import find_unlabelled
 from deploy_rcnn.description import METADATA_KEY, Description
 from deploy_rcnn.engine.checked_build import BuildJob, Built, build_engine
@@ -13,11 +13,10 @@ from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, check_output, write_files
 from deploy_rcnn.model_files import ENGINE, ONNX, kind_of
-from deploy_rcnn.preprocess import upright_size
+from deploy_rcnn.preprocess import spread, upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.onnx_file import is_lowered, read_onnx
 
-MAX_BATCH = 256
 SIZED_IMAGES = 500  # enough to tell the usual size
 
 
@@ -72,6 +71,6 @@ def build(
 def input_sizes(description: Description, images: Sequence[Path]) -> tuple[Size, ...]:
     """A wide and an upright size that hold any image as the model resizes it; and first, a tight one for the usual."""
     resize = description.config.resize
-    some = images[:: max(1, len(images) // SIZED_IMAGES)]
+    some = spread(images, SIZED_IMAGES)
     usual = resize.usual_input_size(map(upright_size, some)) if images else description.usual_size
     return tuple(dict.fromkeys([*([usual] if usual and not resize.fixed else []), *sorted(resize.covering_sizes)]))

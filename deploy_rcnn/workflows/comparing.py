@@ -13,10 +13,10 @@ from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, FOREIGN, check_hints, kind_of
-from deploy_rcnn.preprocess import ImageSource, prepare
+from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.backend import Arrays, Backend
-from deploy_rcnn.runtime.pipeline import infer
+from deploy_rcnn.runtime.pipeline import infer, prepare_for
 from deploy_rcnn.validate.parity import Comparison, Contender, compare
 from deploy_rcnn.validate.recorded import compare_recorded
 
@@ -106,4 +106,4 @@ def read_stages(
     """Every named tensor of a model on one image, as a batch of one, in the pixels of the network's input."""
     check_hints(hints, Path(model))
     with open_backend(Path(model), device, stages=True, hints=hints) as backend:
-        return infer(backend, [prepare(image, backend.description.config.resize, backend.input_sizes)])
+        return infer(backend, [prepare_for(backend, image)])

@@ -41,6 +41,7 @@ def predict(
     threshold: float = 0.5,
     draw: PathLike | None = None,
     device: str | None = None,
+    precision: str | None = None,
     hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
 ) -> list[Prediction]:
@@ -50,7 +51,7 @@ def predict(
     images = [image for path in given for image in find_images(Path(path))]
     drawings = _drawing_paths(images, Path(draw)) if draw is not None and images else {}
     predictions = []
-    with Detector(model, device, threshold, hints) as detector:
+    with Detector(model, device, threshold, hints, precision) as detector:
         results = tracked(detector.stream(images), len(images), "Detecting", progress)
         for image, found in zip(images, results, strict=True):
             predictions.append(Prediction(image, found))
@@ -77,6 +78,7 @@ def evaluate(
     split: str | None = None,
     images: PathLike | None = None,
     device: str | None = None,
+    precision: str | None = None,
     hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
 ) -> Evaluation:
@@ -86,7 +88,7 @@ def evaluate(
     dataset = read_dataset(Path(data), optional_path(images))
     log_problems(dataset)
     split, samples = dataset.split_to_score(split)
-    with open_backend(Path(model), device, hints=hints) as backend:
+    with open_backend(Path(model), device, hints=hints, precision=precision) as backend:
         metrics = measure(backend, samples, dataset.classes, progress)
     _report_full(metrics.full_images)
     return Evaluation(split, metrics)

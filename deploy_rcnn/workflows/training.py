@@ -19,6 +19,7 @@ from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import check_hints, load_model
+from deploy_rcnn.preprocess import spread
 from deploy_rcnn.presets import Preset, find_preset, recipe_for
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.metrics import Metrics
@@ -170,7 +171,7 @@ def _deploy(checkpoint: Path, metrics: Metrics, images: list[Path], progress: Pr
         log.info("Skipped the engine. %s", cause)
         engine = None
     runnable = [onnx, *([engine.path] if engine and engine.check else [])]
-    some = images[:: math.ceil(len(images) / PARITY_IMAGES)]
+    some = spread(images, PARITY_IMAGES)
     return Run(checkpoint, metrics, onnx, engine, parity(checkpoint, *runnable, data=some, progress=progress))
 
 

@@ -5,35 +5,39 @@ from typing import Any
 
 from rcnn_plugins import nms_kernels as kernels
 from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_two
+from rcnn_plugins.tuning import SETTINGS
 
-SORT_ROWS, SORT_COLUMNS = 32, 128
-OVERLAP_ROWS, OVERLAP_LANES = 128, 8
-RESOLVE_TILE = 8192  # words x rows that one program holds
-MERGE_ROWS, MERGE_GROUPS = 32, 32
+MERGE_GROUPS = 32
 
 
 def _plan_sort(boxes: Spec, scores: Spec, *, size: int, score_threshold: float) -> Launch:
     batch, groups, _ = scores.shape
     return Launch(
         outputs=[Spec(boxes.shape, "fp32"), Spec(scores.shape, "fp32"), Spec((batch, groups), "i32")],
-        grid=(ceil_div(size, SORT_ROWS), groups, batch),
+        grid=(ceil_div(size, SETTINGS["sort_rows"]), groups, batch),
         constants={
             "N": size,
             "SCORE_THRESHOLD": score_threshold,
             "PADDED_N": power_of_two(size),
-            "ROWS": SORT_ROWS,
-            "COLUMNS": SORT_COLUMNS,
+            "ROWS": SETTINGS["sort_rows"],
+            "COLUMNS": SETTINGS["sort_columns"],
         },
     )
 
 
 def _plan_overlaps(_boxes: Spec, counts: Spec, *, size: int, iou_threshold: float) -> Launch:
     (batch, groups), words = counts.shape, ceil_div(size, 32)
-    lanes = min(OVERLAP_LANES, words)
+    lanes = min(SETTINGS["overlap_lanes"], words)
     return Launch(
         outputs=[Spec((batch, groups, words, size), "i32")],
-        grid=(ceil_div(size, OVERLAP_ROWS) * lanes, groups, batch),
-        constants={"N": size, "WORDS": words, "IOU_THRESHOLD": iou_threshold, "ROWS": OVERLAP_ROWS, "LANES": lanes},
+        grid=(ceil_div(size, SETTINGS["overlap_rows"]) * lanes, groups, batch),
+        constants={
+            "N": size,
+            "WORDS": words,
+            "IOU_THRESHOLD": iou_threshold,
+            "ROWS": SETTINGS["overlap_rows"],
+            "LANES": lanes,
+        },
     )
 
 
@@ -47,9 +51,9 @@ def _plan_resolve(_overlaps: Spec, _scores: Spec, counts: Spec, *, size: int, ma
             "WORDS": words,
             "KEPT": kept,
             "PADDED_WORDS": power_of_two(words),
-            "ROWS": min(RESOLVE_TILE // power_of_two(words), power_of_two(size)),
+            "ROWS": min(SETTINGS["resolve_tile"] // power_of_two(words), power_of_two(size)),
         },
-        warps=8,
+        warps=SETTINGS["resolve_warps"],
     )
 
 
@@ -62,14 +66,14 @@ def _plan_merge(*inputs: Spec, groups: int, size: int, max_output: int) -> Launc
             Spec((batch, max_output), "fp32"),
             Spec((batch, max_output), "i32"),
         ],
-        grid=(ceil_div(kept, MERGE_ROWS), groups, batch),
+        grid=(ceil_div(kept, SETTINGS["merge_rows"]), groups, batch),
         constants={
             "N": size,
             "KEPT": kept,
             "K": max_output,
             "PADDED_G": power_of_two(groups),
             "SEARCH_STEPS": kept.bit_length(),
-            "ROWS": MERGE_ROWS,
+            "ROWS": SETTINGS["merge_rows"],
             "GROUPS": min(MERGE_GROUPS, power_of_two(groups)),
         },
     )
@@ -85,7 +89,7 @@ PLUGINS = (SORT, OVERLAPS, RESOLVE, MERGE)
 def batched_nms(
     run: Run, boxes: Any, scores: Any, *, iou_threshold: float, score_threshold: float, max_output: int
 ) -> Sequence[Any]:
-    """Count, boxes, scores and groups, from boxes [B, G, N, 4] and scores [B, G, N] in FP32 or FP16."""
+    """Count, boxes, scores and groups, from boxes [B, G, N, 4] and scores [B, G, N] of any float type."""
     _, groups, size = scores.shape
     boxes, scores, counts = run(SORT, boxes, scores, size=size, score_threshold=score_threshold)
     (overlaps,) = run(OVERLAPS, boxes, counts, size=size, iou_threshold=iou_threshold)

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rcnn_plugins import EMPTY, MAX_LOG_SCALE
+from rcnn_plugins import EMPTY
 from rcnn_plugins import proposals_kernels as kernels
 from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_two
-
-RANK_ROWS, RANK_COLUMNS = 32, 128
+from rcnn_plugins.tuning import SETTINGS
 
 
 def _chunk(top_k: int) -> int:
     """Any chunk that holds `top_k` is exact. A larger one narrows more in a pass, while it fits in registers."""
-    return 8192 if top_k <= 2048 else max(16384, power_of_two(top_k))
+    return SETTINGS["narrow_chunk"] if top_k <= 2048 else max(16384, power_of_two(top_k))
 
 
 def _plan_narrow(*inputs: Spec, top_k: int) -> Launch:
@@ -22,7 +21,7 @@ def _plan_narrow(*inputs: Spec, top_k: int) -> Launch:
         grid=(ceil_div(anchors, _chunk(top_k)), levels, batch),
         scalars=[anchors],
         constants={"TOP_K": top_k, "CHUNK": _chunk(top_k)},
-        warps=16,
+        warps=SETTINGS["narrow_warps"],
     )
 
 
@@ -31,16 +30,15 @@ def _plan_rank(*inputs: Spec, top_k: int, min_size: float) -> Launch:
     most_survivors = ceil_div(ceil_div(anchors, chunk) * top_k, chunk) * top_k
     return Launch(
         outputs=[Spec((batch, levels, top_k, 4), "fp32"), Spec((batch, levels, top_k), "fp32")],
-        grid=(ceil_div(most_survivors, RANK_ROWS), levels, batch),
+        grid=(ceil_div(most_survivors, SETTINGS["rank_rows"]), levels, batch),
         scalars=[anchors],
         constants={
             "TOP_K": top_k,
             "CHUNK": chunk,
             "MIN_SIZE": min_size,
-            "MAX_LOG_SCALE": MAX_LOG_SCALE,
             "EMPTY": EMPTY,
-            "ROWS": RANK_ROWS,
-            "COLUMNS": RANK_COLUMNS,
+            "ROWS": SETTINGS["rank_rows"],
+            "COLUMNS": SETTINGS["rank_columns"],
         },
     )
 

@@ -8,6 +8,7 @@ range of a [B, A] buffer. The grid is (chunk or block, level, image) throughout.
 import triton
 import triton.language as tl
 
+from rcnn_plugins.decoding_kernels import decode_axis, store_corners
 from rcnn_plugins.ranking_kernels import rank_among
 
 LOWEST_KEY = tl.constexpr(-(2**31))
@@ -89,20 +90,6 @@ def narrow_keys(
 
 
 @triton.jit
-def decode_axis(
-    deltas: tl.tensor, anchors: tl.tensor, limit: tl.tensor, wanted: tl.tensor, MAX_LOG_SCALE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The two clipped edges along one axis. The pointers are at that axis's first value."""
-    low = tl.load(anchors, wanted, other=0)
-    size = tl.load(anchors + 2, wanted, other=0) - low
-    centre = tl.load(deltas, wanted, other=0).to(tl.float32) * size + (low + 0.5 * size)
-    growth = tl.minimum(tl.load(deltas + 2, wanted, other=0).to(tl.float32), MAX_LOG_SCALE)
-    half = 0.5 * (tl.exp(growth) * size)
-    limit = limit.to(tl.float32)
-    return tl.minimum(tl.maximum(centre - half, 0.0), limit), tl.minimum(tl.maximum(centre + half, 0.0), limit)
-
-
-@triton.jit
 def rank_and_decode(
     keys: tl.tensor,
     indices: tl.tensor,
@@ -117,7 +104,6 @@ def rank_and_decode(
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
     MIN_SIZE: tl.constexpr,
-    MAX_LOG_SCALE: tl.constexpr,
     EMPTY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -134,14 +120,12 @@ def rank_and_decode(
         wanted = real & (ranks < TOP_K)
         index = offset + tl.load(indices + offset + positions, wanted, other=0)
         own_deltas, own_anchors = deltas + 4 * index, anchors + 4 * (index - image * anchor_count)
-        x1, x2 = decode_axis(own_deltas, own_anchors, tl.load(image_sizes + 2 * image + 1), wanted, MAX_LOG_SCALE)
-        y1, y2 = decode_axis(own_deltas + 1, own_anchors + 1, tl.load(image_sizes + 2 * image), wanted, MAX_LOG_SCALE)
+        height, width = tl.load(image_sizes + 2 * image), tl.load(image_sizes + 2 * image + 1)
+        x1, x2 = decode_axis(own_deltas, own_anchors, width, wanted, 1.0, 1.0, False)
+        y1, y2 = decode_axis(own_deltas + 1, own_anchors + 1, height, wanted, 1.0, 1.0, False)
         logits = tl.load(objectness + index, wanted, other=0).to(tl.float32)
         usable = wanted & (x2 - x1 >= MIN_SIZE) & (y2 - y1 >= MIN_SIZE)
 
         slots = (image * tl.num_programs(1) + level) * TOP_K + ranks
         tl.store(scores + slots, tl.where(usable, logits, EMPTY), ranks < TOP_K)
-        tl.store(boxes + 4 * slots, x1, ranks < TOP_K)
-        tl.store(boxes + 4 * slots + 1, y1, ranks < TOP_K)
-        tl.store(boxes + 4 * slots + 2, x2, ranks < TOP_K)
-        tl.store(boxes + 4 * slots + 3, y2, ranks < TOP_K)
+        store_corners(boxes + 4 * slots, x1, y1, x2, y2, ranks < TOP_K)

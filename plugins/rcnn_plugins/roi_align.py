@@ -6,9 +6,9 @@ from typing import Any
 from rcnn_plugins import EMPTY
 from rcnn_plugins import roi_align_kernels as kernels
 from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_two
+from rcnn_plugins.tuning import SETTINGS
 
 LEVELS = 4  # a plugin has a fixed number of inputs: a shorter pyramid repeats its last level
-TILE, MAX_TILE_CHANNELS = 2048, 256
 
 
 def _plan(
@@ -19,11 +19,12 @@ def _plan(
     crop_size: int,
     sampling_ratio: int,
     aligned: bool,
+    backward: bool = False,
 ) -> Launch:
     *features, boxes = inputs
     batch, rows, _ = boxes.shape
-    tile_channels = min(MAX_TILE_CHANNELS, power_of_two(channels))
-    tile_bins = TILE // tile_channels
+    tile_channels = min(SETTINGS["crop_channels"], power_of_two(channels))
+    tile_bins = SETTINGS["crop_tile"] // tile_channels
     return Launch(
         outputs=[Spec((batch, rows, crop_size, crop_size, channels), features[0].dtype)],
         grid=(ceil_div(rows * crop_size**2, tile_bins), ceil_div(channels, tile_channels), batch),
@@ -37,12 +38,18 @@ def _plan(
             "ALIGNED": aligned,
             "TILE_BINS": tile_bins,
             "TILE_CHANNELS": tile_channels,
+            "BACKWARD": backward,
         },
+        warps=SETTINGS["crop_warps"],
     )
 
 
 ROI_ALIGN = Plugin("RcnnRoiAlign", kernels.roi_align, _plan, inputs=LEVELS + 1, outputs=1, channel_last=LEVELS)
 PLUGINS = (ROI_ALIGN,)
+
+
+def takes(levels: int, channels: int) -> bool:
+    return levels <= LEVELS and channels % 8 == 0  # TensorRT would pad FP16 channels to a multiple of 8
 
 
 def roi_align(
@@ -54,10 +61,10 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Sequence[Any]:
-    """Crops [B, R, P, P, F], from up to four levels [B, F, h, w] in FP32 or FP16, and then FP32 boxes [B, R, 4]."""
+    """Crops [B, R, P, P, F], from up to four levels [B, F, h, w] of any float type, and then FP32 boxes [B, R, 4]."""
     *features, boxes = inputs
     channels, spare = features[0].shape[1], LEVELS - len(features)
-    if spare < 0 or channels % 8:  # TensorRT would pad FP16 channels to a multiple of 8
+    if not takes(len(features), channels):
         raise ValueError(f"ROIAlign takes up to {LEVELS} levels of 8n channels, not {len(features)} of {channels}.")
     return run(
         ROI_ALIGN,

@@ -1,7 +1,8 @@
 """Multi-level ROIAlign in one launch.
 
 A program fills a tile of output bins by channels. Features and crops are both channel last, so every read and
-write is a run of neighbouring channels.
+write is a run of neighbouring channels. The backward pass visits the same cells with the same weights: there `crops`
+holds the gradient, which is added to FP32 `features`.
 """
 
 import triton
@@ -46,6 +47,15 @@ def neighbours(
 
 
 @triton.jit
+def visit(cell: tl.tensor, weight: tl.tensor, counts: tl.tensor, total: tl.tensor, BACKWARD: tl.constexpr) -> tl.tensor:
+    if BACKWARD:
+        tl.atomic_add(cell, weight * total, counts, sem="relaxed")
+    else:
+        total = tl.fma(tl.broadcast_to(weight, total.shape), tl.load(cell, counts, 0).to(tl.float32), total)
+    return total
+
+
+@triton.jit
 def roi_align(
     features0: tl.tensor,
     features1: tl.tensor,
@@ -75,6 +85,7 @@ def roi_align(
     ALIGNED: tl.constexpr,
     TILE_BINS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> None:
     image = tl.program_id(2).to(tl.int64)
     bins = tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS)
@@ -96,15 +107,18 @@ def roi_align(
 
     top, bin_height, rows = bin_layout(y1, y2, scale, bins // CROP % CROP, CROP, SAMPLING, ALIGNED)
     left, bin_width, columns = bin_layout(x1, x2, scale, bins % CROP, CROP, SAMPLING, ALIGNED)
-    total = tl.zeros([TILE_BINS, TILE_CHANNELS], tl.float32)
+    share = 1.0 / tl.maximum(rows * columns, 1)
+    tile = crops + (image * boxes_per_image * (CROP * CROP) + bins) * CHANNELS + channels
+    total = tl.load(tile, wanted, 0) * share if BACKWARD else tl.zeros([TILE_BINS, TILE_CHANNELS], tl.float32)
     for row in range(SAMPLING if SAMPLING > 0 else tl.max(rows)):
         above, below, down, row_counts = neighbours(top, bin_height, rows, row, height)
         for column in range(SAMPLING if SAMPLING > 0 else tl.max(columns)):
             before, after, right, column_counts = neighbours(left, bin_width, columns, column, width)
             counts = wanted & row_counts & column_counts
-            total += (1 - down) * (1 - right) * tl.load(plane + (above * width + before) * CHANNELS, counts, 0)
-            total += (1 - down) * right * tl.load(plane + (above * width + after) * CHANNELS, counts, 0)
-            total += down * (1 - right) * tl.load(plane + (below * width + before) * CHANNELS, counts, 0)
-            total += down * right * tl.load(plane + (below * width + after) * CHANNELS, counts, 0)
-    mean = total * (1.0 / tl.maximum(rows * columns, 1))
-    tl.store(crops + (image * boxes_per_image * (CROP * CROP) + bins) * CHANNELS + channels, mean, wanted)
+            upper, lower = plane + above * width * CHANNELS, plane + below * width * CHANNELS
+            total = visit(upper + before * CHANNELS, (1 - down) * (1 - right), counts, total, BACKWARD)
+            total = visit(upper + after * CHANNELS, (1 - down) * right, counts, total, BACKWARD)
+            total = visit(lower + before * CHANNELS, down * (1 - right), counts, total, BACKWARD)
+            total = visit(lower + after * CHANNELS, down * right, counts, total, BACKWARD)
+    if not BACKWARD:
+        tl.store(tile, total * share, wanted)

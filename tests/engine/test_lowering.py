@@ -8,8 +8,9 @@ from deploy_rcnn.detector import open_backend
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS, lower
 from deploy_rcnn.engine.plan import compile_graph
 from tests.support import real_tensorrt
-from tests.support.op_backends import one_node_model, random_boxes
+from tests.support.op_backends import random_boxes
 from tests.support.pictures import assert_same_outputs, network_input
+from tools.op_graphs import one_node_model
 
 DATA_DEPENDENT = {"If", "NonZero", "NonMaxSuppression", "RoiAlign"}
 

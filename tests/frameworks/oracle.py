@@ -12,7 +12,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from liven import liven
+
+from tools.liven import liven
 
 CLASSES = ("cat", "dog", "hen", "pig")
 

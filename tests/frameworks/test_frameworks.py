@@ -89,7 +89,11 @@ def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
         pytest.skip("needs the real frameworks, which `make test-frameworks` installs")
     script = [python, Path(__file__).with_name("oracle.py"), framework, tmp_path, config, json.dumps(overrides)]
     # With more threads, these older PyTorch builds give other results from run to run on a busy machine.
-    subprocess.run([*script, *photographs], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    subprocess.run(
+        [*script, *photographs],
+        check=True,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ENVIRONMENTS.parent)},
+    )
 
     hints = ImportHints(boxes_only="Mask" in case)
     for checkpoint in sorted(tmp_path.glob("model.p*")):

@@ -7,6 +7,7 @@ import torchvision
 
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.contract import ROI_ALIGN, ROI_POOL
+from deploy_rcnn.ops.roi_align import differentiable_roi_align
 from tests.support.op_backends import BACKENDS, random_boxes
 
 STANDARD = ModelConfig()
@@ -90,7 +91,9 @@ def pool_by_loop(plane, box, stride, size):
 
 
 @pytest.mark.parametrize(
-    "run_op", [backend for backend in BACKENDS if backend not in ("kernels", "plugin graph")], indirect=True
+    "run_op",
+    [backend for backend in BACKENDS if backend != "plugin graph" and "kernels" not in repr(backend)],
+    indirect=True,
 )
 def test_roi_pool_agrees_with_the_loop(run_op):
     rng, strides = np.random.default_rng(0), [4, 8]
@@ -102,3 +105,22 @@ def test_roi_pool_agrees_with_the_loop(run_op):
         level = int(np.prod(box[2:] - box[:2]) >= 1600)
         np.testing.assert_array_equal(crops[image, row], pool_by_loop(features[level][image], box, strides[level], 3))
     assert 0 < (crops == 0).mean() < 0.5
+
+
+@pytest.mark.parametrize(("levels", "sampling_ratio", "aligned"), [(2, 2, True), (1, 0, False), (4, 1, False)])
+def test_the_gradient_is_torchvisions(op_device, levels, sampling_ratio, aligned):
+    torch.manual_seed(0)
+    strides, areas = [4, 8, 16, 32][:levels], [0.0, 30.0**2, 45.0**2, 60.0**2][:levels]
+    features = [torch.randn(2, 8, 96 // s, 128 // s, requires_grad=True) for s in strides]
+    boxes = torch.from_numpy(random_boxes(np.random.default_rng(0), (2, 16), extent=100, largest=90) - 10)
+    gradient, total = torch.randn(2, 16, 3, 3, 8), 0
+    for image, row in np.ndindex(2, 16):
+        box = boxes[image, row]
+        level = sum((box[2:] - box[:2]).prod() >= area for area in areas) - 1
+        crop = torchvision.ops.roi_align(
+            features[level][image, None], [box[None]], 3, 1 / strides[level], sampling_ratio, aligned
+        )
+        total += (crop[0].permute(1, 2, 0) * gradient[image, row]).sum()
+    inputs = [level.to(op_device) for level in features], boxes.to(op_device)
+    crops = differentiable_roi_align(*inputs, strides, areas, 3, sampling_ratio, aligned).cpu()
+    torch.testing.assert_close(torch.autograd.grad(crops, features, gradient), torch.autograd.grad(total, features))

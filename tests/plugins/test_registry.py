@@ -10,8 +10,9 @@ from deploy_rcnn import contract
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.engine.lowering import PLUGINS, lower
 from rcnn_plugins import EMPTY
-from tests.support import real_tensorrt
-from tests.support.op_backends import one_node_model
+from rcnn_plugins.tuning import CANDIDATES
+from tests.support import eager_kernels, real_tensorrt
+from tools.op_graphs import one_node_model
 
 triton = pytest.importorskip("triton", reason="Triton is for Linux only")
 
@@ -43,6 +44,15 @@ def compiled(worker, node, capability):
     return worker.submit(real_tensorrt.compile_graph, lower(model, PLUGINS, capability), feeds).result()
 
 
+def assert_assembles(code, folder, name):
+    (folder / "kernel.ptx").write_text(code)
+    target = re.search(r"\.target (\w+)", code)[1]
+    ptxas = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+    assembled = subprocess.run(ptxas, cwd=folder, capture_output=True, text=True)
+    assert assembled.returncode == 0, assembled.stderr
+    assert " 0 bytes spill stores" in assembled.stderr, f"{name}: {assembled.stderr}"
+
+
 def test_every_plugin_is_in_tensorrts_own_registry(compiling_tensorrt):
     version, names = compiling_tensorrt.submit(real_tensorrt.registered).result()
     assert version.startswith("11.")
@@ -72,13 +82,8 @@ def test_ptx_assembles_and_takes_the_arguments_that_tensorrt_passes(compiling_te
         assert kernel.launch.shared_mem <= MAX_SHARED_BYTES
         assert ".py" not in kernel.code
 
-        target = re.search(r"\.target (\w+)", kernel.code)[1]
-        assert target.startswith(f"sm_{capability}")
-        (tmp_path / "kernel.ptx").write_text(kernel.code)
-        ptxas = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
-        assembled = subprocess.run(ptxas, cwd=tmp_path, capture_output=True, text=True)
-        assert assembled.returncode == 0, assembled.stderr
-        assert " 0 bytes spill stores" in assembled.stderr, f"{kernel.name}: {assembled.stderr}"
+        assert f".target sm_{capability}" in kernel.code
+        assert_assembles(kernel.code, tmp_path, kernel.name)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("f2", "HWC8"), ("f4", "HWC")])
@@ -94,3 +99,21 @@ def test_other_gpus_get_ptx_that_runs_on_later_ones(capability, architecture):
     from rcnn_plugins.ptx import architecture_for
 
     assert architecture_for(capability) == architecture
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", CANDIDATES)
+def test_every_tuning_candidate_fits_a_plugin(compiling_tensorrt, tmp_path, op):
+    """So that whichever wins can be taken."""
+    for name, value in ((name, value) for name, values in CANDIDATES[op].items() for value in values[1:]):
+        for ptx in compiling_tensorrt.submit(eager_kernels.compiled, op, 90, {name: value}).result():
+            assert ptx.shared_bytes <= MAX_SHARED_BYTES, (name, value)
+            assert_assembles(ptx.text, tmp_path, f"{ptx.entry} with {name} {value}")
+
+
+@pytest.mark.parametrize("capability", [75, *(pytest.param(c, marks=pytest.mark.slow) for c in (80, 86, 89, 90))])
+@pytest.mark.parametrize("op", ["candidates", "roi_align backward"])
+def test_the_kernels_that_only_pytorch_launches_assemble(compiling_tensorrt, tmp_path, capability, op):
+    for dtype in ("fp16", "bf16")[: 1 + (capability >= 80)]:
+        (ptx,) = compiling_tensorrt.submit(eager_kernels.compiled, op, capability, {}, dtype).result()
+        assert_assembles(ptx.text, tmp_path, ptx.entry)

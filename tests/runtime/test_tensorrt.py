@@ -23,7 +23,11 @@ def test_buffers_are_made_once_replayed_and_freed(trained, stand_in, engine, cap
         for expected, found in zip(Detector(trained.onnx, "cpu")(images), detector(images), strict=True):
             assert_same(expected, found)
     calls = stand_in.calls
-    assert (calls["cuStreamCreate"], calls["cuMemAlloc"], calls["cuMemAllocHost"]) == (1, 6, 6)
+    assert (calls["cuStreamCreate"], calls["cuMemAlloc"], calls["cuMemAllocHost"]) == (
+        1 + 2,
+        6 + 2 * 2,
+        2 * 6,
+    )  # 2 lanes
     assert calls["cuGraphLaunch"] == (3 if capturable else 0)
     assert calls["cuCtxPushCurrent"] == calls["cuCtxPopCurrent"]
     assert not stand_in.memory
@@ -45,7 +49,7 @@ def test_an_engine_from_elsewhere_names_both_sides_and_the_rebuild(stand_in, eng
     stand_in.loadable, stand_in.library.__version__, stand_in.gpu = False, "10.3.0", Gpu("Orin", 87)
     with pytest.raises(UserError, match=r"11\.4\.0 for Stand-in .*8\.9.* 10\.3\.0 and Orin .*8\.7") as error:
         Detector(engine)
-    assert stand_in.calls["cuStreamDestroy"] == 1
+    assert stand_in.calls["cuStreamDestroy"] == stand_in.calls["cuStreamCreate"] > 0
     stand_in.loadable = True
     words = shlex.split(str(error.value).partition("Rebuild it here: deploy-rcnn ")[2])
     assert "batch 2" in command(*words).out
@@ -78,5 +82,5 @@ def test_a_plugin_engine_replays_as_a_cuda_graph(trained, tmp_path):
     assert built.check.verdict == "pass"
     detector = Detector(built.path)
     assert_same(Detector(trained.checkpoint, "cpu")(picture()), detector(picture()))
-    (profile,) = detector._backend._profiles.values()
-    assert profile.launch != profile._enqueue
+    (program,) = detector._backend._feeder.programs.values()
+    assert program.is_graph

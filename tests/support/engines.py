@@ -1,14 +1,17 @@
-"""A stand-in for the GPU under the TensorRT backend.
+"""A stand-in for the GPU under the TensorRT backend and the CUDA graph backend.
 
-Host memory plays the device, and ONNX Runtime the engine. This tries our own code round the engine: buffers, profiles,
-batching, the check before an engine is named. It shows nothing about TensorRT or CUDA; tests marked `gpu` do that.
+Host memory plays the device, ONNX Runtime the engine, and a second call a graph's replay. This tries our
+own code round them: buffers, waits, profiles, batching, the check before an engine is named. It
+shows nothing about TensorRT or CUDA; tests marked `gpu` do that.
 """
 
 import ctypes
 import inspect
 import sys
-from collections import Counter
+import threading
+from collections import Counter, defaultdict, deque
 from functools import partial
+from itertools import count
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -19,14 +22,16 @@ from cuda.bindings import driver
 from deploy_rcnn.engine import checked_build, plan
 from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.model import cuda_graphs
 from deploy_rcnn.runtime import cuda, tensorrt
-from deploy_rcnn.runtime.cuda import Buffer, Gpu
+from deploy_rcnn.runtime.cuda import Gpu, host_view
 from deploy_rcnn.workflows import building
 
 
 class StandIn:
     def __init__(self, monkeypatch):
         self.calls, self.memory, self.recording = Counter(), {}, None
+        self.queues, self.events, self.handles, self.lock = defaultdict(deque), {}, count(1), threading.Lock()
         self.capturable = self.loadable = True
         self.spoil = lambda model, lowering: None
         self.library = ModuleType("tensorrt")
@@ -35,20 +40,46 @@ class StandIn:
         self.library.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=self._load)
         self.gpu = Gpu("Stand-in", 89)
         monkeypatch.setitem(sys.modules, "tensorrt", self.library)
+        monkeypatch.setattr(cuda_graphs, "Recorder", self._recorder)
         monkeypatch.setattr(cuda, "call", self._call)
         monkeypatch.setattr(tensorrt, "find_gpu", lambda: self.gpu)
         for module in (building, plan):
-            monkeypatch.setattr(module, "find_toolchain", lambda: Toolchain("tensorrt", "11.4.0", self.gpu))
+            monkeypatch.setattr(module, "find_toolchain", self.toolchain)
         for module in (checked_build, plan):
             monkeypatch.setattr(module, "build_plan", self._build)
+
+    def toolchain(self):
+        return Toolchain("tensorrt", "11.4.0", self.gpu)
 
     def _build(self, model, wanted, toolchain):
         model = onnx.ModelProto.FromString(model.SerializeToString())
         self.spoil(model, wanted.lowering)
         return model.SerializeToString()
 
-    def _enqueue(self, work):
-        work() if self.recording is None else self.recording.append(work)
+    def _enqueue(self, stream, work):
+        """Work is done only when someone waits for it, so a missing wait gives stale bytes."""
+        (self.recording[1] if self.recording and self.recording[0] == stream else self.queues[stream]).append(work)
+
+    def _drain(self, stream):
+        with self.lock:
+            while self.queues[stream]:
+                self.queues[stream].popleft()()
+
+    def _recorder(self, device):
+        stream = next(self.handles)
+
+        def record(work):
+            result = work()
+
+            def refill():
+                for name, tensor in work()[0].items():
+                    result[0][name].copy_(tensor)
+
+            if not self.capturable:
+                raise cuda_graphs.NotRecordable("a layer waits for the host")
+            return result, partial(self._enqueue, stream, refill)
+
+        return SimpleNamespace(device_index=0, handle=stream, record=record)
 
     def _call(self, function, *arguments):
         inspect.signature(getattr(driver, function)).bind(*arguments)  # the real driver has such a function
@@ -60,17 +91,24 @@ class StandIn:
         if function.startswith("cuMemFree"):
             del self.memory[arguments[0]]
         if function.startswith("cuMemcpy"):
-            self._enqueue(partial(ctypes.memmove, *arguments[:3]))
+            self._enqueue(arguments[-1], partial(ctypes.memmove, *arguments[:3]))
+        if function == "cuMemsetD8Async":
+            self._enqueue(arguments[-1], partial(ctypes.memset, *arguments[:3]))
+        if function == "cuEventRecord":
+            self.events[arguments[0]] = arguments[1]
+        if function.endswith("Synchronize"):
+            self._drain(self.events.get(arguments[0], arguments[0]))
+        if function.endswith("Create"):
+            return next(self.handles)
         if function == "cuStreamBeginCapture":
-            self.recording = []
+            self.recording = arguments[0], []
         if function == "cuStreamEndCapture":
-            graph, self.recording = self.recording, None
+            (_, graph), self.recording = self.recording, None
             if not self.capturable:
                 raise UserError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
             return graph
         if function == "cuGraphLaunch":
-            for work in arguments[0]:
-                work()
+            self.queues[arguments[1]] += arguments[0]
         return arguments[0] if function == "cuGraphInstantiate" else 1
 
     def _load(self, content):
@@ -78,7 +116,7 @@ class StandIn:
             return None
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         inputs, outputs = ([x.name for x in side] for side in (session.get_inputs(), session.get_outputs()))
-        dtypes = {"tensor(uint8)": "u1", "tensor(int32)": "i4", "tensor(float)": "f4"}
+        dtypes = {"tensor(uint8)": "u1", "tensor(int32)": "i4", "tensor(float)": "f4", "tensor(float16)": "f2"}
         types = {x.name: np.dtype(dtypes[x.type]) for x in (*session.get_inputs(), *session.get_outputs())}
 
         def new_context():
@@ -91,7 +129,7 @@ class StandIn:
                 return shapes[name]
 
             def execute():
-                views = {name: Buffer(0, at).view(shapes[name], types[name]) for name, at in addresses.items()}
+                views = {name: host_view(at, shapes[name], types[name]) for name, at in addresses.items()}
                 for name, result in zip(outputs, session.run(outputs, {x: views[x] for x in inputs}), strict=True):
                     views[name][:] = result
 
@@ -100,7 +138,7 @@ class StandIn:
                 set_input_shape=lambda name, shape: not shapes.update({name: shape}),
                 get_tensor_shape=shape_of,
                 set_tensor_address=lambda name, address: not addresses.update({name: address}),
-                execute_async_v3=lambda stream: not self._enqueue(execute),
+                execute_async_v3=lambda stream: not self._enqueue(stream, execute),
             )
 
         return SimpleNamespace(

@@ -6,7 +6,7 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from deploy_rcnn.detections import Detections
-from tests.frameworks.liven import liven
+from tools.liven import liven
 
 
 def as_input(pixels):

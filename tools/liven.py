@@ -4,22 +4,28 @@ The scripts that run inside the other frameworks' environments import this too, 
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
 
 SPREADS = {  # of a layer's outputs, by its name
-    r"rpn.*(bbox_pred|anchor_deltas|rpn_reg)$": 0.1,
-    r"(bbox_pred|fc_reg)$": 0.3,
-    r"(cls_score|fc_cls|cls_logits|objectness_logits|rpn_cls)$": 1.5,
+    r"rpn.*(bbox_pred|anchor_deltas|rpn_reg|deltas)$": 0.1,
+    r"(bbox_pred|fc_reg|deltas)$": 0.3,
+    r"(cls_score|fc_cls|cls_logits|objectness_logits|rpn_cls|objectness|logits)$": 1.5,
 }
 
 
 @torch.no_grad()
-def liven(model, run):
+def liven(model: M, run: Callable[[], object]) -> M:
     """Fit each layer to what it is given, the first time that `run()` reaches it."""
-    hooks = {}
+    hooks: dict[str, Any] = {}
 
-    def fit_norm(name, module, inputs):
+    def fit_norm(name: str, module: Any, inputs: Any) -> None:
         hooks.pop(name).remove()
         module.running_mean.copy_(inputs[0].mean((0, 2, 3)))
         variance = inputs[0].var((0, 2, 3))
@@ -27,7 +33,7 @@ def liven(model, run):
         module.weight.uniform_(0.7, 1.3).mul_(0.3 if re.search(r"bn3|conv3\.norm|block\.[23]\.1", name) else 1)
         module.bias.normal_(0.1, 0.2)
 
-    def fit_layer(name, module, inputs):
+    def fit_layer(name: str, module: Any, inputs: Any) -> None:
         hooks.pop(name).remove()
         module.bias.zero_()
         outputs = module.forward(*inputs)
@@ -45,7 +51,7 @@ def liven(model, run):
             torch.nn.init.kaiming_normal_(module.weight)
             fit = fit_layer if module.bias is not None and not getattr(module, "norm", None) else None
         if fit:
-            hooks[name] = module.register_forward_pre_hook(lambda *seen, name=name, fit=fit: fit(name, *seen))
+            hooks[name] = module.register_forward_pre_hook(partial(fit, name))
     run()
     for hook in hooks.values():
         hook.remove()

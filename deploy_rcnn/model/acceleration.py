@@ -1,0 +1,55 @@
+"""The same model, with the work that does not depend on the pixels done once."""
+
+import copy
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.fusion import FusedConvolution, fused
+from deploy_rcnn.ops.anchors import AnchorGenerator, Anchors
+
+M = TypeVar("M", bound=nn.Module)
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class _RememberedAnchors(nn.Module):
+    """Making them takes dozens of launches, and a copy from the host, which a CUDA graph cannot hold."""
+
+    def __init__(self, generator: AnchorGenerator) -> None:
+        super().__init__()
+        self._make = lru_cache(16)(generator)
+
+    def forward(self, *sizes: Any) -> Anchors:
+        return self._make(*sizes)
+
+
+def _with(module: M, **children: nn.Module) -> M:
+    twin = copy.copy(module)
+    twin._modules = {**module._modules, **children}
+    return twin
+
+
+def accelerated(model: FasterRCNN) -> FasterRCNN:
+    """A view of a model that is on its device, with the same parameters: training one trains the other."""
+    rpn, head = model.rpn, model.box_head
+    return _with(
+        model,
+        backbone=model.backbone if model.backbone.training else fused(model.backbone),
+        rpn=_with(rpn, trunk=fused(rpn.trunk), anchors=_RememberedAnchors(rpn.anchors)),
+        box_head=_with(head, convolutions=fused(head.convolutions)),
+    )
+
+
+def for_inference(model: FasterRCNN, device: torch.device, precision: str) -> FasterRCNN:
+    """A copy with its norms folded and its layers in `precision`. Anchors and pixel statistics stay FP32."""
+    result = accelerated(copy.deepcopy(model).eval().to(device))
+    for layer in list(result.modules()):
+        if isinstance(layer, FusedConvolution):
+            layer.settle()
+    for part in result.children():
+        part.to(dtype=DTYPES[precision], memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return result.requires_grad_(False)

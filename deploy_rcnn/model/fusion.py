@@ -1,0 +1,116 @@
+"""Each convolution as one step with the fixed batch norm, the shortcut and the ReLU that follow it."""
+
+import logging
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import BatchNormAct2d
+from torch import Tensor, fx, nn
+
+log = logging.getLogger(__name__)
+
+
+class FusedConvolution(nn.Module):
+    """The norm is folded into the weights on every call, so that both go on learning; or by `settle`, for good."""
+
+    def __init__(self, convolution: nn.Conv2d) -> None:
+        super().__init__()
+        self.convolution = convolution
+        self.norm: nn.BatchNorm2d | None = None
+        self.activation: nn.Module = nn.Identity()
+
+    def weights(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias, norm = self.convolution.weight, self.convolution.bias, self.norm
+        if norm is None:
+            return weight, bias
+        assert norm.running_mean is not None and norm.running_var is not None
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        shift = norm.running_mean if bias is None else norm.running_mean - bias
+        return weight * scale[:, None, None, None], norm.bias - shift * scale
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        if self.norm is not None:
+            self.convolution.weight, self.convolution.bias = (nn.Parameter(x) for x in self.weights() if x is not None)
+            self.norm = None
+
+    def forward(self, maps: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        layer, (weight, bias) = self.convolution, self.weights()
+        geometry: tuple = (layer.stride, layer.padding, layer.dilation, layer.groups)
+        if not self._is_one_cudnn_call(maps, weight):
+            maps = F.conv2d(maps, weight, bias, *geometry)
+            return self.activation(maps if shortcut is None else maps.add_(shortcut))
+        if shortcut is None:
+            return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(maps, weight, shortcut, 1, bias, *geometry)
+
+    def _is_one_cudnn_call(self, maps: Tensor, weight: Tensor) -> bool:
+        """That call has no gradient, and is reported to be slow on a stem's three channels."""
+        plain = self.convolution.groups == 1 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
+        usable = maps.is_cuda and weight.dtype != torch.float32 and not torch.is_grad_enabled()
+        return usable and plain and isinstance(self.activation, nn.ReLU) and torch.backends.cudnn.enabled
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return type(module) is BatchNormAct2d or super().is_leaf_module(module, name)
+
+    def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        return args[0] if type(module) is nn.Identity else super().call_module(module, forward, args, kwargs)
+
+
+def fused(module: nn.Module) -> nn.Module:
+    """A module with the same parameters and results. One that cannot be traced is returned as it is."""
+    try:
+        graph = _Tracer().trace(module)
+    except Exception as error:  # any timm model may come here, and its code can fail on a proxy in any way
+        log.debug("%s is not fused: %s", type(module).__name__, error)
+        return module
+    result = fx.GraphModule(module, graph)
+
+    def layer_of(node: fx.Node | None) -> nn.Module | None:
+        return result.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
+
+    for node in [node for node in graph.nodes if type(layer_of(node)) is nn.Conv2d]:
+        convolution = layer_of(node)
+        if not isinstance(convolution, nn.Conv2d) or convolution.padding_mode != "zeros":
+            continue
+        step, chain, inputs = FusedConvolution(convolution), [node], list(node.args)
+        norm = layer_of(_only_user(node))
+        if isinstance(norm, nn.BatchNorm2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and _is_fixed(norm):
+            step.norm, step.activation = norm, getattr(norm, "act", step.activation)
+            chain.append(next(iter(node.users)))
+        if isinstance(step.activation, nn.Identity):
+            ending = [_only_user(chain[-1])]
+            if (shortcut := _shortcut(chain[-1]) if step.norm else None) is not None:
+                ending.append(_only_user(ending[0]))
+            if isinstance(activation := layer_of(ending[-1]), nn.ReLU):
+                step.activation = activation
+                chain += filter(None, ending)
+                inputs += [] if shortcut is None else [shortcut]
+        result.add_submodule(name := f"fused_{node.name}", step)
+        with graph.inserting_after(chain[-1]):
+            chain[-1].replace_all_uses_with(graph.create_node("call_module", name, tuple(inputs)))
+        for old in reversed(chain):
+            graph.erase_node(old)
+    result.delete_all_unused_submodules()
+    result.recompile()
+    return result
+
+
+def _only_user(node: fx.Node | None) -> fx.Node | None:
+    return next(iter(node.users)) if node is not None and len(node.users) == 1 else None
+
+
+def _is_fixed(norm: nn.BatchNorm2d) -> bool:
+    return norm.affine and norm.track_running_stats and not norm.training
+
+
+def _shortcut(node: fx.Node) -> fx.Node | None:
+    """What is added to a node, if that is all that happens to it."""
+    user = _only_user(node)
+    if user is None or user.target not in (operator.add, operator.iadd) or len(user.all_input_nodes) != 2:
+        return None
+    return next(other for other in user.all_input_nodes if other is not node)

@@ -1,0 +1,45 @@
+"""The launch settings of every kernel, for PyTorch and for the TensorRT plugins alike. None changes a result.
+
+The first value of each is the one in use. `make gpu-check` times the others, and lists those that win.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
+    "proposals": {
+        "narrow_chunk": (8192, 4096, 16384),
+        "narrow_warps": (16, 8, 32),
+        "rank_rows": (32, 8, 16),
+        "rank_columns": (128, 256),
+    },
+    "nms": {
+        "sort_rows": (32, 16, 64),
+        "sort_columns": (128, 256),
+        "overlap_rows": (128, 64),
+        "overlap_lanes": (8, 4, 32),
+        "resolve_tile": (8192, 2048, 4096),  # words x rows that one program holds
+        "resolve_warps": (8, 4, 16),
+        "merge_rows": (32, 16),
+    },
+    "roi_align": {
+        "crop_tile": (2048, 1024, 512),  # bins x channels
+        "crop_channels": (256, 64),
+        "crop_warps": (4, 8),
+    },
+    "candidates": {
+        "decode_rows": (4, 2),
+    },
+}
+
+SETTINGS = {name: values[0] for op in CANDIDATES.values() for name, values in op.items()}
+
+
+@contextmanager
+def trying(**settings: int) -> Iterator[None]:
+    before = dict(SETTINGS)
+    SETTINGS.update(settings)
+    try:
+        yield
+    finally:
+        SETTINGS.update(before)
