@@ -13,6 +13,7 @@ Size = tuple[int, int]
 
 MAX_SIDE = 8192
 MAX_BATCH = 256
+MAX_CLASSES = 20_000
 MAX_ROWS = 10_000  # of proposals or detections an image
 TORCHVISION_MOBILENET = "torchvision mobilenet_v3_large"  # the one backbone that is not timm's
 
@@ -58,6 +59,15 @@ class Resize:
     def input_size(self, size: Size) -> Size:
         """The smallest input that an image of this size can be given in."""
         return self.fixed or self.padded(self.resized(size))
+
+    def scaled(self, scale: float) -> "Resize":
+        """For smaller images, with a short side that needs no padding."""
+
+        def side(length: int) -> int:
+            return min(length, max(64, 32 * round(length * scale / 32)))
+
+        fixed = (side(self.fixed[0]), side(self.fixed[1])) if self.fixed else None
+        return replace(self, short_side=side(self.short_side), long_side=side(self.long_side), fixed=fixed)
 
     def usual_input_size(self, sizes: Iterable[Size]) -> Size:
         return statistics.mode(map(self.input_size, sizes))

@@ -35,6 +35,15 @@ ROI_ALIGN = "MultiLevelRoiAlign"
 ROI_POOL = "MultiLevelRoiPool"  # in place of the last, in a model with max pooling
 
 
+NORMALISED = "normalised"  # [B, 3, H, W]: what the first layer reads
+LAYER = "layer "  # before a layer's path, it names that layer's output: after its norm, and before its activation
+
+
+def given(name: str) -> str:
+    """The input that stands in for a stage's tensor, where the stages are tried one by one."""
+    return f"given_{name}"
+
+
 def pyramid_names(levels: int) -> list[str]:
     return [f"{PYRAMID}_{level}" for level in range(levels)]
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from deploy_rcnn.config import ModelConfig, Size
+from deploy_rcnn.config import MAX_CLASSES, ModelConfig, Size
 from deploy_rcnn.errors import UserError
 
 T = TypeVar("T")
@@ -24,11 +24,15 @@ class Description:
     usual_size: Size | None = None  # the input size that most training images had
     imported_from: str | None = None  # the framework that the weights were trained in, if not this one
     precision: Literal["fp32", "fp16", "bf16", "int8"] = "fp32"  # of the convolutions and linear layers
+    float_layers: tuple[str, ...] = ()  # of an INT8 model: those that cost too much accuracy
+    ap_drop: float | None = None  # in points, against FP32, where that was measured
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
         if not self.classes or not all(self.classes):
             raise UserError("Every class needs a name.")
+        if len(self.classes) > MAX_CLASSES:
+            raise UserError(f"There are {len(self.classes)} classes, and the limit is {MAX_CLASSES}.")
         if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
             raise UserError(f"Two classes are named '{repeated[0]}'.")
 
@@ -38,6 +42,10 @@ class Description:
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
+
+
+class NewerFormat(UserError):
+    """A later release wrote the file."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +58,16 @@ def parse_stored(text: str | bytes | None, kind: type[T], source: Path) -> T:
     if text is None:
         raise UserError(f"{source} was not written by deploy-rcnn: it holds no description of its model.")
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format_version
-        if version <= FORMAT_VERSION:
-            return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, UnicodeError, UserError) as error:
+        require_known_version(msgspec.json.decode(text, type=_Versioned).format_version, source)
+        return msgspec.json.decode(text, type=kind)
+    except NewerFormat:
+        raise
+    except (msgspec.DecodeError, UnicodeError, UserError, RecursionError) as error:
         raise UserError(f"The description in {source} is damaged: {error}") from error
-    raise UserError(f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
+
+
+def require_known_version(version: int, source: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade."
+        )

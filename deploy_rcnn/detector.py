@@ -40,14 +40,19 @@ def open_backend(
     from deploy_rcnn.runtime.tensorrt import TensorRTBackend
 
     if stages:
-        from deploy_rcnn.engine.plan import open_stages
+        from deploy_rcnn.engine.twin import Twin
 
-        return open_stages(read_engine(path))
+        return Twin(read_engine(path))
     return TensorRTBackend(read_engine(path))
 
 
+def check_threshold(threshold: float) -> None:
+    if not 0 <= threshold <= 1:
+        raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
+
+
 class Detector:
-    """Finds objects with a checkpoint, an ONNX file or an engine.
+    """Finds objects with a checkpoint, an ONNX file or an engine. Threads may share one.
 
         found = Detector("model.engine")("street.jpg")
         found.boxes, found.scores, found.labels, found.names
@@ -67,8 +72,7 @@ class Detector:
         hints: ImportHints = NO_HINTS,
         precision: str | None = None,
     ) -> None:
-        if threshold is not None and not 0 <= threshold <= 1:
-            raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
+        check_threshold(threshold or 0)
         check_hints(hints, Path(model))
         self.threshold = threshold
         self._backend: Backend | None = open_backend(Path(model), device, hints=hints, precision=precision)
@@ -79,19 +83,21 @@ class Detector:
     @overload
     def __call__(self, images: list | tuple) -> list[Detections]: ...
     def __call__(self, images: ImageSource | list | tuple) -> Detections | list[Detections]:
-        """Takes a path, a PIL image or an RGB array; a list of them gives a list. Boxes are in the image's pixels."""
-        return list(self.stream(images)) if isinstance(images, list | tuple) else self([images])[0]
+        """Takes a path, a PIL image or an RGB array; a list of them, or a [B, H, W, 3] array, gives a list."""
+        several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+        return list(self.stream(images)) if several else self([images])[0]  # type: ignore[arg-type]
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
         """The same for any number of images, one result at a time."""
-        if self._backend is None:
+        if (backend := self._backend) is None:
             raise UserError("This detector is closed.")
-        return (found.from_score(self.threshold or 0) for found in detect(self._backend, images))
+        return (found.from_score(self.threshold or 0) for found in detect(backend, images))
 
     def close(self) -> None:
-        if self._backend is not None:
-            self._backend.close()
-        self._backend = None
+        """Free the model, and its GPU memory."""
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.close()
 
     def __enter__(self) -> "Detector":
         return self

@@ -1,13 +1,21 @@
 """Boxes on a picture."""
 
+import base64
 import colorsys
 import io
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+from PIL import Image, ImageDraw
 
 from deploy_rcnn.detections import Detections
+from deploy_rcnn.fonts import font_for
 from deploy_rcnn.preprocess import ImageSource, load_image
+
+SHEET_CELL, SHEET_COLUMNS = (480, 360), 4
 
 
 def class_colour(label: int) -> tuple[int, ...]:
@@ -15,21 +23,41 @@ def class_colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.55, 1))
 
 
-def draw(source: ImageSource, found: Detections) -> Image.Image:
+def draw(source: ImageSource, found: Detections, scores: bool = True) -> Image.Image:
     """A copy of the image with each detection's box, class and score on it."""
     image = load_image(source).copy()
-    pen = ImageDraw.Draw(image)
-    font_size = max(10, max(image.size) // 50)
-    font = ImageFont.load_default(font_size)
+    pen, font_size = ImageDraw.Draw(image), max(11, max(image.size) // 50)
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
     for box, score, label in reversed(list(rows)):  # the best goes on top
-        colour, text = class_colour(label), f"{found.classes[label]} {score:.2f}"
+        name, colour = " ".join(found.classes[label].split())[:60], class_colour(label)
+        if not (font := font_for(name, font_size)):  # a number says more than a row of empty squares
+            name, font = f"class {label}", font_for("", font_size)
+        text = f"{name} {score:.2f}" if scores else name
         width, height = pen.textlength(text, font) + 4, font_size + 3
         x, y = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
         pen.rectangle(box, outline=colour, width=max(1, font_size // 6))
         pen.rectangle((x, y, x + width, y + height), fill=colour)
-        pen.text((x + 2, y), text, fill="black", font=font)
+        pen.text((x + 2, y + height / 2), text, fill="black", font=font, anchor="lm")
     return image
+
+
+def contact_sheet(pictures: Sequence[tuple[ImageSource, Detections]], scores: bool = True) -> Image.Image:
+    """Each is scaled to its cell before it is drawn on, so the names stay readable."""
+    (width, height), columns = SHEET_CELL, min(SHEET_COLUMNS, max(1, len(pictures)))
+    sheet = Image.new("RGB", (columns * width, max(1, math.ceil(len(pictures) / columns)) * height), "white")
+    for place, (source, found) in enumerate(pictures):
+        image = load_image(source)
+        scale = min((width - 4) / image.width, (height - 4) / image.height)
+        small = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+        drawn = draw(small, replace(found, boxes=found.boxes * np.float32(scale)), scores)
+        sheet.paste(drawn, (place % columns * width + 2, place // columns * height + 2))
+    return sheet
+
+
+def data_url(image: Image.Image, longest_side: int) -> str:
+    """For a page that needs no other file. The image is shrunk in place."""
+    image.thumbnail((longest_side, longest_side))
+    return "data:image/jpeg;base64," + base64.b64encode(image_bytes(image, Path("image.jpg"))).decode()
 
 
 def image_bytes(image: Image.Image, path: Path) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 DECODERS = min(16, CORES)
 
 
-def prefetch(function: Callable[[T], U], items: Iterable[T], workers: int = DECODERS) -> Iterator[U]:
+def prefetch(function: Callable[[T], U], items: Iterable[T], workers: int = DECODERS) -> Generator[U, None, None]:
     """`map` in threads. Unlike `Executor.map` it runs only a few items ahead, so memory stays flat."""
     pending: deque[Future[U]] = deque()
     with ThreadPoolExecutor(workers) as pool:

@@ -1,7 +1,7 @@
 """From a picture to the network's input, and from the network's boxes back to the picture."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from deploy_rcnn.config import Resize, Size
 from deploy_rcnn.errors import UserError, require_file
+from deploy_rcnn.prefetch import prefetch
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def visible_files(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+    return sorted(found, key=lambda path: path.parts)
 
 
 def find_images(path: Path) -> list[Path]:
@@ -77,6 +78,19 @@ def load_image(source: ImageSource) -> Image.Image:
         return _to_rgb(image)
 
 
+def decoding_problems(paths: Iterable[Path]) -> Iterator[str | None]:
+    """For each file, why it does not decode."""
+
+    def problem(path: Path) -> str | None:
+        try:
+            load_image(path)
+        except UserError as error:
+            return str(error)
+        return None
+
+    return prefetch(problem, paths)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         pixels = np.asarray(image)
@@ -102,6 +116,7 @@ class Prepared:
     pixels: NDArray[np.uint8]  # [height, width, 3]
     original_size: Size
     input_size: Size  # what it is to be padded to
+    file: Path | None = None
 
     def to_network(self, boxes: NDArray[Any]) -> NDArray[np.float32]:
         """[N, 4] boxes, from the original's pixels to the network's."""
@@ -123,7 +138,12 @@ def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = (
     if input_sizes:
         holding = [size for size in input_sizes if size[0] >= height and size[1] >= width]
         input_size = min(holding, key=lambda size: size[0] * size[1])
-    return Prepared(_resample(image, (width, height), resize.method), original, input_size)
+    return Prepared(
+        _resample(image, (width, height), resize.method),
+        original,
+        input_size,
+        Path(source) if isinstance(source, str | os.PathLike) else None,
+    )
 
 
 def _resample(image: Image.Image, width_height: tuple[int, int], method: str) -> NDArray[Any]:

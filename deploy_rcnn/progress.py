@@ -16,7 +16,7 @@ def silent(task: str, done: float) -> None:
 
 def tracked(items: Iterable[T], total: int, task: str, progress: Progress) -> Iterator[T]:
     for done, item in enumerate(items, start=1):
-        progress(task, done / total)
+        progress(task, min(1, done / total))
         yield item
 
 

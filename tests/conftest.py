@@ -60,6 +60,14 @@ def trained(demo):
     )
 
 
+@pytest.fixture(scope="session")
+def reduced(trained, tmp_path_factory):
+    """The demo's ONNX file in each precision."""
+    folder = tmp_path_factory.mktemp("reduced")
+    export = partial(workflows.export, trained.onnx, data=trained.data)
+    return {"fp32": trained.onnx} | {name: export(folder / f"{name}.onnx", precision=name) for name in ("fp16", "int8")}
+
+
 def _tensorrt_worker(tmp_path_factory, interpret):
     if not find_spec("tensorrt_bindings") or not find_spec("tensorrt_lean_libs"):
         pytest.skip("needs TensorRT's bindings and lean runtime, from the dev group")

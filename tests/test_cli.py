@@ -15,7 +15,7 @@ import safetensors.numpy
 from typer.main import get_command
 
 from deploy_rcnn import Detector
-from deploy_rcnn.cli.commands import app
+from deploy_rcnn.cli import app
 from tests.support.models import changed_onnx
 from tests.support.pictures import picture
 
@@ -80,6 +80,22 @@ def contents(folder):
         ("predict m.onnx a.jpg --precision fp16", "written into it"),
         ("predict m.safetensors a.jpg --precision int8", "`export` makes int8"),
         ("bench m.onnx --seconds 0", "above 0"),
+        ("export m.safetensors -o old.onnx --precision int8", "Give --data"),
+        ("export m.safetensors -o old.onnx --precision int4", "int4"),
+        ("export m.onnx -o m.onnx --precision fp16", "another name"),
+        ("build m.onnx -o old.engine --batch 4-2", "smaller number first"),
+        ("build m.onnx -o old.engine --size 256x256-128x512", "from the smaller"),
+        ("build m.onnx -o old.engine --max-ap-drop -1", "from 0 to 100"),
+        ("predict m.onnx *.gif", "matches"),
+        ("predict m.onnx a.jpg -o notes.txt", "must end in .json"),
+        ("predict m.onnx cut.jpg -o r.csv", "cut.jpg"),
+        ("parity m.onnx m.onnx", "give --data"),
+        ("parity m.onnx m.onnx --data a.jpg --report old.onnx", "must end in .html"),
+        ("optimize m.safetensors --data a.jpg -o old.onnx", "at least two images"),
+        ("bundle m.onnx -o .", "not an empty folder"),
+        ("bundle m.onnx -o new --name ../x", "--name takes"),
+        ("train nothing --out run --resume", "no run to resume"),
+        ("train --out run --settings notes.txt", "must map"),
         ("eval m.onnx nothing", "nothing"),
         ("parity m.onnx cut.onnx --data a.jpg", "cut.onnx"),
         ("parity m.onnx m.onnx --data nothing", "nothing"),

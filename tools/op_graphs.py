@@ -1,6 +1,5 @@
 """One detection op as an ONNX model of its own, and as an engine."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from deploy_rcnn import contract
-from deploy_rcnn.engine.plan import compile_graph
+from deploy_rcnn.engine import plan
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.runtime.backend import Arrays
-from deploy_rcnn.runtime.feeder import Feeder, Program
-from deploy_rcnn.runtime.tensorrt import load_profile, tensorrt_logger
+from deploy_rcnn.runtime.feeder import Feeder
+from deploy_rcnn.runtime.tensorrt import static_engine
 
 
 def model_of(nodes: Sequence[onnx.NodeProto], feeds: Arrays, outputs: dict[str, Any]) -> onnx.ModelProto:
@@ -46,12 +45,5 @@ def one_node_model(
 
 def engine_of(model: onnx.ModelProto, feeds: Arrays, lowering: str) -> Feeder:
     """Build a model for the shapes of `feeds`. Its `run` takes any key."""
-    toolchain, shapes = find_toolchain(), {name: x.shape for name, x in feeds.items()}
-    trt, plan = importlib.import_module(toolchain.library), compile_graph(model, lowering, toolchain, [shapes])
-    runtime = trt.Runtime(tensorrt_logger(trt))
-
-    def load(_key: object) -> Program:
-        return load_profile(trt, runtime.deserialize_cuda_engine(plan), feeder.stream, 0, shapes)
-
-    feeder = Feeder(load)
-    return feeder
+    toolchain = find_toolchain()
+    return static_engine(toolchain.library, plan.compile_graph(model, lowering, toolchain), feeds)

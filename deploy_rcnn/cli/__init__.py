@@ -1,10 +1,35 @@
-"""The command line: argument parsing and printing, nothing else."""
+"""The command line: argument parsing and printing, nothing else. A workflow loads when its command runs."""
 
 import sys
 
-from deploy_rcnn.cli.commands import app
+from typer import Typer
+
+from deploy_rcnn.cli import deploying, running, training
 from deploy_rcnn.cli.terminal import show_error, show_remarks
 from deploy_rcnn.errors import CheckFailed, UserError
+
+app = Typer(
+    help="Train a Faster R-CNN, export it to ONNX, build a TensorRT engine, and prove that they agree.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _name, _command in {
+    "demo": training.demo,
+    "data": training.data,
+    "train": training.train,
+    "export": deploying.export,
+    "build": deploying.build,
+    "predict": running.predict,
+    "eval": running.evaluate,
+    "parity": running.parity,
+    "bench": running.bench,
+    "optimize": deploying.optimize,
+    "bundle": deploying.bundle,
+    "doctor": running.doctor,
+}.items():
+    app.command(_name)(_command)  # type: ignore[type-var]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -13,10 +13,14 @@ from typer import Argument, Option
 
 from deploy_rcnn.config import Size
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.files import read_lines
 from deploy_rcnn.import_hints import ImportHints
 
+EXIT_STATUS = {"pass": 0, "saved": 0, "fail": 1, "inconclusive": 3}
+DATA_HELP = "A folder or file of COCO, Pascal VOC, YOLO, CVAT, labelme or Label Studio."
+
 Model = Annotated[Path, Argument(metavar="MODEL", help="A checkpoint (ours or another framework's), .onnx or .engine.")]
-Data = Annotated[Path, Argument(metavar="DATA", help="A COCO or Pascal VOC folder, or a COCO file.")]
+Data = Annotated[Path, Argument(metavar="DATA", help=DATA_HELP)]
 Images = Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if not with the annotations.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[str | None, Option(metavar="cpu|cuda", help="By default, a GPU if one is usable.")]
@@ -32,16 +36,24 @@ def parse_size(text: str | None) -> Size | None:
     return int(found[1]), int(found[2])
 
 
+def parse_sizes(text: str | None) -> Any:
+    """One size, or the two ends of a range."""
+    return tuple(map(parse_size, text.split("-", 1))) if text and "-" in text else parse_size(text)
+
+
+def parse_batches(text: str) -> int | tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())):
+        raise UserError(f"--batch is a number, or a range such as 1-8, not '{text}'.")
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
 def parse_classes(text: str | None) -> tuple[str, ...] | None:
     """Names between commas, or a file with one a line."""
     if text is None:
         return None
     if "," in text or not (Path(text).is_file() or text.endswith((".txt", ".names"))):
         return tuple(name.strip() for name in text.split(","))
-    try:
-        return tuple(filter(None, map(str.strip, Path(text).read_text(encoding="utf-8-sig").splitlines())))
-    except (UnicodeError, OSError) as error:
-        raise UserError(f"Cannot read the class names in {text}: {error}") from error
+    return tuple(read_lines(Path(text)))
 
 
 def _numbers(text: str, option: str) -> tuple[float, ...]:

@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from deploy_rcnn.cli.terminal import stdout
+from deploy_rcnn.files import as_text
 
 if TYPE_CHECKING:
     from deploy_rcnn.engine.checked_build import Built
     from deploy_rcnn.import_hints import ImportHints
+    from deploy_rcnn.predictions.tables import Prediction
     from deploy_rcnn.workflows.benchmarking import Benchmark
+    from deploy_rcnn.workflows.bundling import Bundle
     from deploy_rcnn.workflows.comparing import Parity
     from deploy_rcnn.workflows.diagnosing import Part
-    from deploy_rcnn.workflows.inference import Evaluation, Prediction
+    from deploy_rcnn.workflows.inference import Evaluation
     from deploy_rcnn.workflows.inspecting import DataSummary
+    from deploy_rcnn.workflows.optimizing import Optimized
     from deploy_rcnn.workflows.training import Demo, Run
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def show_json(document: Any) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(document, enc_hook=str) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.encode(document, enc_hook=as_text) + b"\n")
 
 
 def _table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    sys.stdout.writelines(f"  {line.rstrip()}\n" for line in lines)
+    sys.stdout.writelines(f"  {as_text(line.rstrip())}\n" for line in lines)
 
 
 def _next(*commands: Sequence[object]) -> None:
@@ -42,13 +47,18 @@ def _next(*commands: Sequence[object]) -> None:
 
 
 def _sizes(built: Built) -> str:
-    return f"batch {built.batch}, input {' or '.join('{}x{}'.format(*size) for size in built.input_sizes)}"
+    sizes = ["{}x{}".format(*size) for size in built.input_sizes]
+    sizes[0] = "{}x{} to {}".format(*built.min_size, sizes[0]) if built.min_size else sizes[0]
+    return f"batch {f'{built.min_batch} to ' * bool(built.min_batch)}{built.batch}, input {' or '.join(sizes)}"
 
 
 def show_data(summary: DataSummary) -> None:
-    stdout.print(f"{len(summary.classes)} classes: {', '.join(summary.classes)}")
-    _table([(name, f"{split.images} images", f"{split.boxes} boxes") for name, split in summary.splits.items()])
-    stdout.print("Problems:" if summary.problems else "No problems.")
+    stdout.print(f"{summary.format}, with {len(summary.classes)} classes", style="bold")
+    _table([("split", "images", "boxes", "with no box"), *((name, *astuple(x)) for name, x in summary.splits.items())])
+    rows = [(name, x.boxes, " / ".join(map(str, x.sides))) for name, x in summary.per_class.items()]
+    stdout.print()
+    _table([("class", "boxes", "side in pixels: small / median / large"), *rows])
+    stdout.print("Problems:" if summary.problems else "No problems.", style="bold")
     _table([[problem] for problem in summary.problems])
 
 
@@ -63,10 +73,10 @@ def _show_run(run: Run) -> None:
     show_parity(run.parity)
 
 
-def show_training(run: Run, data: Path, images: Path | None) -> None:
+def show_training(run: Run, data: Path | None, images: Path | None) -> None:
     _show_run(run)
     _next(
-        ["eval", run.model, data, *(["--images", images] if images else [])],
+        ["eval", run.model, data or "DATA", *(["--images", images] if images else [])],
         ["predict", run.model, "IMAGES", "--draw", run.onnx.parent / "drawn"],
         *([] if run.engine else [["build", run.onnx, "-o", run.onnx.with_suffix(".engine")]]),
     )
@@ -87,28 +97,65 @@ def show_export(checkpoint: Path, onnx: Path, hints: ImportHints) -> None:
 
 
 def show_build(built: Built) -> None:
-    stdout.print(f"Wrote {built.path}: {built.library or 'lowered'}, {built.lowering}, {_sizes(built)}.")
+    stdout.print(
+        f"Wrote {built.path}: {built.library or 'lowered'}, {built.precision}, {built.lowering}, {_sizes(built)}."
+    )
     if built.check:
         stdout.print(f"Check: {built.check.verdict}. {built.check.summary}", style=_COLOURS[built.check.verdict])
     elif built.library:
-        stdout.print("It has not been run, since there is no GPU here. On one, check it with `deploy-rcnn parity`.")
+        stdout.print(
+            "It has not been run, since there is no such GPU here. On one, check it with `deploy-rcnn parity`."
+        )
     elif built.lowering == "plugins":
         stdout.print("TensorRT parses this graph only in a Python process that has imported rcnn_plugins.registry.")
 
 
-def show_predictions(predictions: list[Prediction], as_json: bool) -> None:
-    documents: list[dict[str, Any]] = []
-    for prediction in predictions:
-        found = prediction.detections
-        rows = zip(found.boxes.tolist(), found.scores.tolist(), found.names.tolist(), strict=True)
-        detections = [{"box": box, "score": score, "label": name} for box, score, name in rows]
-        documents.append({"image": prediction.image, "detections": detections, "full": found.full})
-    if as_json:
-        show_json(documents)
-        return
-    for document in documents:
-        sys.stdout.write(f"{document['image']}: {len(document['detections'])} found\n")
-        _table([(d["label"], f"{d['score']:.2f}", [round(x) for x in d["box"]]) for d in document["detections"]])
+def show_optimized(result: Optimized) -> None:
+    def change(drop: float | None) -> str:
+        return "" if drop is None else f"{0 - drop:+.2f}"
+
+    first = result.trials[0].milliseconds
+    rows = [
+        (
+            x,
+            f"{x.milliseconds:.1f}",
+            f"{first / x.milliseconds:.1f}x",
+            change(x.ap_drop),
+            change(x.confirmed_drop),
+            "chosen" * x.chosen,
+        )
+        for x in sorted(result.trials, key=lambda trial: -trial.milliseconds)
+    ]
+    _table([("model", "ms", "speed", "AP", "confirmed", ""), *rows])
+    stdout.print(f"On {result.hardware}. AP is {result.chosen_by}, and confirmed {result.confirmed_by}.")
+    stdout.print(f"Wrote {result.path} and {result.plot}.")
+
+
+def show_bundle(bundle: Bundle) -> None:
+    stdout.print(f"Wrote {bundle.folder}. There, with TRITON_IMAGE set to the server's container image:")
+    steps = {"serve_onnx": "serve the ONNX file", "build": "build the plan", "serve_plan": "serve the plan"}
+    _table(
+        [*((steps[name], command) for name, command in bundle.commands.items()), ("ask it", "python client.py IMAGE")]
+    )
+
+
+def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: Sequence[Path]) -> None:
+    """As they come. Where they go to files, only a count is printed."""
+    from deploy_rcnn.predictions.tables import JsonList
+
+    document, count = JsonList(lambda content: sys.stdout.write(content.decode())), 0
+    try:
+        for count, prediction in enumerate(predictions, start=1):  # noqa: B007
+            if as_json:
+                document.extend([prediction.as_json()])
+            elif not written:
+                frame = "" if prediction.frame is None else f", frame {prediction.frame}"
+                sys.stdout.write(f"{as_text(prediction.image)}{frame}: {len(prediction.detections)} found\n")
+                _table([(name, f"{score:.2f}", [round(x) for x in box]) for box, score, name in prediction.rows()])
+    finally:
+        document.end(even_if_empty=False)
+    if written and not as_json:
+        stdout.print(f"Wrote {' and '.join(map(str, written))}, for {count} images.")
 
 
 def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
@@ -119,6 +166,11 @@ def show_evaluation(evaluation: Evaluation, as_json: bool) -> None:
     stdout.print(f"Split '{evaluation.split}', {metrics.images} images")
     stdout.print(f"AP {metrics.ap:.3f}   AP50 {metrics.ap50:.3f}   AP75 {metrics.ap75:.3f}", style="bold")
     _table([(name, f"{ap:.3f}") for name, ap in metrics.per_class.items()])
+    stdout.print("By size: " + ", ".join(f"{name} {ap:.3f}" for name, ap in metrics.by_size.items()))
+    stdout.print(
+        f"Suggested threshold {math.floor(1000 * metrics.threshold) / 1000}: precision {metrics.precision:.3f} and "
+        f"recall {metrics.recall:.3f}, at IoU 0.5."
+    )
 
 
 def show_parity(parity: Parity) -> None:

@@ -54,10 +54,14 @@ def progress_bars() -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         bars.TimeRemainingColumn(),
     )
-    display = bars.Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
+    display = bars.Progress(
+        *columns, console=stderr, transient=True, refresh_per_second=4, redirect_stdout=stdout.is_terminal
+    )
     tasks: dict[str, bars.TaskID] = {}
 
     def report(task: str, done: float) -> None:
+        if not stderr.is_terminal:
+            return
         if task not in tasks:
             tasks[task] = display.add_task(task, total=1 if done else None)
         display.update(tasks[task], completed=done)

@@ -1,14 +1,15 @@
 """COCO: one JSON file a split."""
 
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from deploy_rcnn.data.dataset import Annotations, Label, Record, split_named_in
+from deploy_rcnn.data import outlines
+from deploy_rcnn.data.documents import Documents, checked
 from deploy_rcnn.data.image_index import ImageIndex
+from deploy_rcnn.data.records import Annotations, Label
 from deploy_rcnn.errors import UserError
 
 
@@ -22,7 +23,8 @@ class _Image(msgspec.Struct):
 class _Annotation(msgspec.Struct):
     image_id: int | str
     category_id: int
-    bbox: tuple[float, float, float, float]
+    bbox: tuple[float, ...] | None = None
+    outline: tuple[list[float], ...] = ()  # the polygons, kept only where there is no box
     iscrowd: bool | float | None = None
     area: float | None = None
 
@@ -39,50 +41,32 @@ class _Document(msgspec.Struct):
     annotations: list[_Annotation] = []
 
 
-def read_coco(root: Path, files: list[Path], images: ImageIndex) -> Annotations | None:
-    """Read the COCO files among `files`, if there are any. Their classes are joined by name."""
-    files = [file for file in files if file.suffix.lower() == ".json"]
-    files = [file for file in files if file.name.startswith("instances")] or files  # not its captions or keypoints
+def read_coco(files: Documents) -> Annotations | None:
+    """The classes of several files are joined by name."""
     documents: dict[str, tuple[Path, _Document]] = {}
-    for file in files:
-        if document := _parse(file):
-            split = split_named_in(file.stem, *file.relative_to(root).parent.parts[::-1])
-            if split in documents:
+    for file, content in list(files.json.items()):
+        if isinstance(content, dict) and "images" in content and {"annotations", "categories"} & set(content):
+            if (split := files.split_of(file, by_own_name=True)) in documents:
                 raise UserError(f"{documents[split][0]} and {file} are both COCO files for one split. Give only one.")
-            documents[split] = file, document
+            documents[split] = file, checked(files.json.pop(file), _Document, file, "COCO")
+            content.clear()
     if not documents:
         return None
     found = Annotations()
-    for split in sorted(documents, key=lambda split: split != "train"):
+    for split in sorted(documents, key=lambda split: (split != "train", split)):
         file, document = documents[split]
         for category in _classes(document):
             found.categories.setdefault(category.name.strip(), category.id)
-        _add_records(found, file, document, split, images)
+        _add_records(found, file, document, split, files.images)
+        found.split_ids[split] = {category.name.strip(): category.id for category in document.categories}
     return found
-
-
-def _parse(file: Path) -> _Document | None:
-    try:
-        content = json.loads(file.read_bytes())
-        if isinstance(content, dict) and "images" in content and {"annotations", "categories"} & set(content):
-            return msgspec.convert(content, _Document, strict=False)
-    except msgspec.ValidationError as error:
-        raise UserError(f"{file} is not a valid COCO file: {error}.") from error
-    except (ValueError, OSError, RecursionError) as error:
-        raise UserError(f"{file} is not readable JSON: {error}. Mend or remove it.") from error
-    return None
 
 
 def _classes(document: _Document) -> list[_Category]:
     """The categories by id, without the unused parent of the others that Roboflow adds."""
     used = {annotation.category_id for annotation in document.annotations}
-    classes = [
-        category
-        for category in document.categories
-        if category.id in used
-        or not any(other.supercategory == category.name and other is not category for other in document.categories)
-        or category.supercategory == category.name
-    ]
+    parents = {category.supercategory for category in document.categories}
+    classes = (x for x in document.categories if x.id in used or x.name not in parents or x.supercategory == x.name)
     return sorted(classes, key=lambda category: category.id)
 
 
@@ -95,8 +79,7 @@ def _add_records(found: Annotations, file: Path, document: _Document, split: str
     for item in document.annotations:
         if item.category_id not in names:
             raise UserError(f"{file} has an annotation of category {item.category_id}, which it does not list.")
-        x, y, width, height = item.bbox
-        label = Label(names[item.category_id], (x, y, x + width, y + height), bool(item.iscrowd), item.area)
+        label = Label(names[item.category_id], _box(item, file), bool(item.iscrowd), item.area)
         labels[str(item.image_id)].append(label)
     found.problems += [
         f"{file} has boxes for image {image_id}, which it does not list: dropped."
@@ -104,8 +87,16 @@ def _add_records(found: Annotations, file: Path, document: _Document, split: str
         if image_id not in ids
     ]
     for image in document.images:
-        try:
-            path, size = images.find([image.file_name], file, split), (image.height or 0, image.width or 0)
-            found.records.append(Record(file, path, split, size, labels[str(image.id)], str(image.id)))
-        except UserError as error:
-            found.problems.append(f"{error} The image is left out.")
+        size = (image.height or 0, image.width or 0)
+        found.add(images, [image.file_name], file, split, size, labels[str(image.id)], image.id)
+
+
+def _box(item: _Annotation, file: Path) -> tuple[float, ...]:
+    if item.bbox and len(item.bbox) == 4:
+        x, y, width, height = item.bbox
+        return x, y, x + width, y + height
+    if not item.bbox and any(item.outline) and not any(len(polygon) % 2 for polygon in item.outline):
+        return outlines.around(point for polygon in item.outline for point in outlines.paired(polygon))
+    raise UserError(
+        f"{file} is not a valid COCO file: an annotation of image {item.image_id} has no bbox of 4 numbers."
+    )

@@ -4,34 +4,61 @@ import logging
 from pathlib import Path
 
 from deploy_rcnn.data.coco import read_coco
-from deploy_rcnn.data.dataset import Dataset, assemble
+from deploy_rcnn.data.cvat import read_cvat
+from deploy_rcnn.data.dataset import Dataset
+from deploy_rcnn.data.documents import Documents
 from deploy_rcnn.data.image_index import ImageIndex
+from deploy_rcnn.data.label_studio import read_label_studio
+from deploy_rcnn.data.labelme import read_labelme
+from deploy_rcnn.data.records import assemble
 from deploy_rcnn.data.voc import read_voc
+from deploy_rcnn.data.yolo import read_yolo
+from deploy_rcnn.data.yolo_project import PROJECT_SUFFIXES
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.preprocess import IMAGE_SUFFIXES, find_images, visible_files
 
 log = logging.getLogger(__name__)
 
-READERS = {"COCO": read_coco, "Pascal VOC": read_voc}
+# Folders often hold a conversion beside the original, and then the first row's formats are taken.
+READERS = (
+    {"COCO": read_coco, "Pascal VOC": read_voc},
+    {"CVAT": read_cvat, "labelme": read_labelme, "Label Studio": read_label_studio},
+    {"YOLO": read_yolo},
+)
 SHOWN_PROBLEMS = 10
+
+
+class NoAnnotations(UserError):
+    """There may be images, but nothing labels them."""
 
 
 def read_dataset(path: Path, images: Path | None = None) -> Dataset:
     """Read a data set's folder, or one annotation file. Its images are in `images`, or else around it."""
     if not path.is_dir():
         require_file(path)
-    root, files = (path, visible_files(path)) if path.is_dir() else (path.parent, [path])
+    root = path if path.is_dir() else path.parent
     if images is None:
-        images = root.absolute().parent if root.absolute().name.lower() == "annotations" else root
+        images = root.absolute().parent if root.absolute().name.lower() in ("annotations", "labels") else root
     elif not images.is_dir():
         raise UserError(f"{images} is not a folder.")
-    index = ImageIndex(images, files if images == path else visible_files(images))
-    found = {name: annotations for name, read in READERS.items() if (annotations := read(root, files, index))}
-    if not found:
-        raise UserError(f"Found no {' or '.join(READERS)} annotations in {path}.")
-    if len(found) > 1:
-        raise UserError(f"{path} holds both {' and '.join(found)} annotations. Give the file or the folder of one.")
-    return assemble(path, *found.values())
+    if path.is_dir():
+        files = visible_files(path)
+    else:  # a YOLO project file stands for the text files round it
+        is_yolo = path.name.lower().endswith(PROJECT_SUFFIXES)
+        files = (
+            [path, *(x for x in visible_files(root) if x.suffix.lower() in (".txt", ".names"))] if is_yolo else [path]
+        )
+    documents = Documents(
+        root, list(dict.fromkeys(files)), ImageIndex(images, files if images == path else visible_files(images))
+    )
+    for readers in READERS:
+        found = {name: annotations for name, read in readers.items() if (annotations := read(documents))}
+        if len(found) > 1:
+            raise UserError(f"{path} holds both {' and '.join(found)} annotations. Give the file or the folder of one.")
+        if found:
+            return assemble(path, *found.popitem())
+    names = [name for readers in READERS for name in readers]
+    raise NoAnnotations(f"Found no {', '.join(names[:-1])} or {names[-1]} annotations in {path}.")
 
 
 def log_problems(dataset: Dataset) -> None:

@@ -37,6 +37,12 @@ def draw_shapes(rng: np.random.Generator, size: Size) -> tuple[Image.Image, list
     return image, drawn
 
 
+def drawn_pictures(count: int) -> list[Image.Image]:
+    """For checks where the user has given no images."""
+    rng = np.random.default_rng(0)
+    return [draw_shapes(rng, (480, 640))[0] for _ in range(count)]
+
+
 def write_shapes(folder: Path, counts: dict[str, int], size: Size = (240, 320), seed: int = 0) -> None:
     """Write a COCO data set, with `counts[split]` images in each split."""
     rng = np.random.default_rng(seed)

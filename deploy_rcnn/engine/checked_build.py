@@ -6,23 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from deploy_rcnn.config import Size
-from deploy_rcnn.data.shapes import draw_shapes
-from deploy_rcnn.description import Description
+from deploy_rcnn.data.shapes import drawn_pictures
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS
-from deploy_rcnn.engine.plan import build_plan, open_stages
+from deploy_rcnn.engine.plan import build_plan
 from deploy_rcnn.engine.toolchain import Toolchain
+from deploy_rcnn.engine.twin import Twin
 from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.files import sha256
+from deploy_rcnn.precision.reduction import Reduction
 from deploy_rcnn.preprocess import ImageSource, load_image, spread
-from deploy_rcnn.progress import Progress, step
-from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, write_engine
+from deploy_rcnn.progress import Progress
+from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, Shapes, write_engine
+from deploy_rcnn.runtime.onnx_file import description_of
 from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
 from deploy_rcnn.runtime.tensorrt import TensorRTBackend
-from deploy_rcnn.validate.parity import Comparison, Contender, compare
+from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.parity import Contender, compare
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +35,10 @@ CHECK_IMAGES = 16
 class BuildJob:
     source: Path
     output: Path
-    model: onnx.ModelProto
-    description: Description
-    batch: int
-    input_sizes: tuple[Size, ...]
+    model: onnx.ModelProto  # in the engine's precision
+    shapes: Shapes
     images: Sequence[Path]  # to check on; may be empty
+    reduction: Reduction
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Built:
     lowering: str
     batch: int
     input_sizes: tuple[Size, ...]
+    min_batch: int | None
+    min_size: Size | None
+    precision: str
     library: str | None = None  # None if the graph was only lowered
     check: Comparison | None = None  # None with no GPU to run it on
 
@@ -65,34 +69,38 @@ def build_engine(job: BuildJob, toolchain: Toolchain, lowering: str | None, prog
 
 
 def _attempt(job: BuildJob, toolchain: Toolchain, lowering: str, progress: Progress) -> Built:
+    description, shapes = description_of(job.model), vars(job.shapes)
     wanted = EngineDescription(
-        job.description,
-        lowering,
-        job.batch,
-        job.input_sizes,
-        toolchain.library,
-        toolchain.version,
-        toolchain.gpu,
+        model=description,
+        lowering=lowering,
+        library=toolchain.library,
+        library_version=toolchain.version,
+        gpu=toolchain.gpu,
         onnx=Path(os.path.relpath(job.source.resolve(), job.output.resolve().parent)).as_posix(),
         onnx_sha256=sha256(job.source.read_bytes()),
+        for_gpu=toolchain.other_gpu,
+        version_compatible=toolchain.version_compatible,
+        **shapes,
     )
-    with step(f"Building with {toolchain}", progress):
-        plan = build_plan(job.model, wanted, toolchain)
-    job.output.parent.mkdir(parents=True, exist_ok=True)  # the way back to the ONNX file starts there
+    plan = build_plan(job.model, wanted, toolchain, progress)
     engine = Engine(job.output, plan, replace(wanted, plan_sha256=sha256(plan)))
-    check = _check(job, engine, progress) if toolchain.gpu else None
+    check = _check(job, engine, progress) if toolchain.runs_here else None
     if check and check.verdict == "fail":
         raise CheckFailed(f"The {lowering} engine differs from {job.source}, so it was not saved. {check.summary}")
+    if check and job.reduction.evidence:
+        with TensorRTBackend(engine) as backend:
+            scored = replace(description, ap_drop=job.reduction.confirm("The engine", backend))
+        engine = replace(engine, description=replace(engine.description, model=scored))
     write_engine(engine)
-    return Built(job.output, lowering, job.batch, job.input_sizes, str(toolchain), check)
+    return Built(job.output, lowering, precision=description.precision, library=str(toolchain), check=check, **shapes)
 
 
 def _check(job: BuildJob, engine: Engine, progress: Progress) -> Comparison:
-    rng = np.random.default_rng(0)
-    images: list[ImageSource] = [*spread(job.images, CHECK_IMAGES)]
-    images = images or [draw_shapes(rng, (480, 640))[0] for _ in range(CHECK_IMAGES)]
+    images: list[ImageSource] = [*(spread(job.images, CHECK_IMAGES) or drawn_pictures(CHECK_IMAGES))]
     # The images may all be of one shape, and every profile has kernels of its own.
-    stretched = [load_image(image).resize(size[::-1]) for size in job.input_sizes for image in images[:2]]
+    stretched = [load_image(image).resize(size[::-1]) for size in job.shapes.input_sizes for image in images[:2]]
     reference = Contender(job.source, lambda stages: OnnxBackend(job.source, "cpu", stages))
-    candidate = Contender(job.output, lambda stages: open_stages(engine) if stages else TensorRTBackend(engine))
+    candidate = Contender(
+        job.output, lambda stages: Twin(engine, job.model) if stages else TensorRTBackend(engine), False
+    )
     return compare(reference, candidate, [*images, *stretched], progress=progress)

@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 
 from deploy_rcnn import contract
-from deploy_rcnn.config import Size
 from deploy_rcnn.errors import UserError, require
 from deploy_rcnn.graph.builder import Builder, Value
 from deploy_rcnn.graph.nms import static_nms
@@ -17,6 +16,7 @@ from deploy_rcnn.graph.nodes import Body, replace_nodes
 from deploy_rcnn.graph.proposals import select_proposals
 from deploy_rcnn.graph.roi_align import static_roi_align
 from deploy_rcnn.graph.roi_pool import static_roi_pool
+from deploy_rcnn.runtime.engine_file import Shapes
 from rcnn_plugins import NAMESPACE, OLDEST_CAPABILITY
 from rcnn_plugins.plugin import Plugin
 
@@ -38,13 +38,14 @@ def lower(model: onnx.ModelProto, lowering: str, capability: int | None = None) 
     return lowered
 
 
-def with_static_inputs(model: onnx.ModelProto, batch: int, sizes: Sequence[Size]) -> onnx.ModelProto:
-    """A copy with a static batch, and a static height and width too if there is only one size."""
+def with_static_inputs(model: onnx.ModelProto, shapes: Shapes) -> onnx.ModelProto:
+    """A copy in which the batch, the height and the width are static where every profile has the same."""
     model = deepcopy(model)
     images, image_sizes = (tensor.type.tensor_type.shape.dim for tensor in model.graph.input)
-    images[0].dim_value = image_sizes[0].dim_value = batch
-    if len(sizes) == 1:
-        images[1].dim_value, images[2].dim_value = sizes[0]
+    if not shapes.min_batch:
+        images[0].dim_value = image_sizes[0].dim_value = shapes.batch
+    if len(shapes.accepted_sizes) == 1:
+        images[1].dim_value, images[2].dim_value = shapes.input_sizes[0]
     return model
 
 

@@ -1,36 +1,49 @@
 """From an ONNX model to a TensorRT plan, through Polygraphy."""
 
 import importlib
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import onnx
 
 from deploy_rcnn import contract
 from deploy_rcnn.engine.lowering import PLUGINS, lower, with_static_inputs
-from deploy_rcnn.engine.toolchain import Toolchain, find_toolchain
+from deploy_rcnn.engine.toolchain import RTX_CAPABILITIES, Toolchain
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import sha256
-from deploy_rcnn.runtime.engine_file import TENSORRT_RTX, Engine, EngineDescription
-from deploy_rcnn.runtime.onnx_file import expose, read_onnx
-from deploy_rcnn.runtime.tensorrt import TensorRTBackend, tensorrt_logger
+from deploy_rcnn.progress import Progress, silent
+from deploy_rcnn.runtime.engine_file import TENSORRT_RTX, EngineDescription, Shape
+from deploy_rcnn.runtime.tensorrt import tensorrt_logger
 
-RTX_CAPABILITIES = [(8, 0), (8, 6), (8, 9), (12, 0), (12, 1)]  # on 7.5 it has no FP32 matrix product
+Profile = dict[str, tuple[Shape, Shape]]
+"""The smallest and the largest shape of each input."""
 
 
 class BuildFailed(UserError):
     """TensorRT refused the graph."""
 
 
-def build_plan(model: onnx.ModelProto, wanted: EngineDescription, toolchain: Toolchain) -> bytes:
-    """The plan of a detector, with one static profile for each input size."""
-    fixed = with_static_inputs(model, wanted.batch, wanted.input_sizes)
-    shapes = [{contract.IMAGES: (wanted.batch, *size, 3)} for size in wanted.input_sizes]
-    return compile_graph(fixed, wanted.lowering, toolchain, shapes)
+def build_plan(
+    model: onnx.ModelProto, wanted: EngineDescription, toolchain: Toolchain, progress: Progress = silent
+) -> bytes:
+    """The plan of a detector."""
+    profiles: list[Profile] = [
+        {contract.IMAGES: ((*low, 3), (*high, 3)), contract.IMAGE_SIZES: ((low[0], 2), (high[0], 2))}
+        for low, high in wanted.shapes.profiles
+    ]
+    return compile_graph(with_static_inputs(model, wanted.shapes), wanted.lowering, toolchain, profiles, progress)
 
 
-def compile_graph(model: onnx.ModelProto, lowering: str, toolchain: Toolchain, shapes: list[dict[str, Any]]) -> bytes:
-    """Lower any graph and build it, strongly typed and without TF32. Each item of `shapes` is a profile."""
+def compile_graph(
+    model: onnx.ModelProto,
+    lowering: str,
+    toolchain: Toolchain,
+    profiles: Sequence[Profile] = ({},),
+    progress: Progress = silent,
+) -> bytes:
+    """Lower any graph and build it, strongly typed and without TF32."""
     import polygraphy.config
     from polygraphy.exception import PolygraphyException
     from polygraphy.logger import G_LOGGER
@@ -41,43 +54,81 @@ def compile_graph(model: onnx.ModelProto, lowering: str, toolchain: Toolchain, s
 
     trt: Any = importlib.import_module(toolchain.library)
     logger = backend.util.TRT_LOGGER = tensorrt_logger(trt)
-    lowered = lower(model, lowering, toolchain.gpu.capability if toolchain.gpu else None)
+    lowered = lower(model, lowering, toolchain.plugin_capability)
     if lowering == PLUGINS:
         importlib.import_module("rcnn_plugins.registry")
-    profiles = [backend.Profile() for _ in shapes]
-    for profile, inputs in zip(profiles, shapes, strict=True):
-        for name, shape in inputs.items():
-            profile.add(name, min=shape, opt=shape, max=shape)
+    options: dict[str, Any] = {"profiles": [backend.Profile() for _ in profiles]}
+    for profile, inputs in zip(options["profiles"], profiles, strict=True):
+        for name, (smallest, largest) in inputs.items():
+            profile.add(name, min=smallest, opt=largest, max=largest)
+    options["progress_monitor"] = _monitor(trt, f"Building with {toolchain}", progress)
+    options["load_timing_cache"] = cache = timing_cache_path(toolchain)
     try:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
             builder, network, _parser = backend.network_from_onnx_bytes(
                 lowered.SerializeToString(), strongly_typed=True
             )
-            config = _config(toolchain, profiles)(builder, network)
+            config = _config(trt, toolchain, options)(builder, network)
             config.clear_flag(trt.BuilderFlag.TF32)
-            return bytes(backend.engine_bytes_from_network((builder, network), config))
+            return bytes(backend.engine_bytes_from_network((builder, network), config, save_timing_cache=cache))
     except PolygraphyException as error:
         raise BuildFailed(f"{toolchain} could not build the engine. {logger.take_errors()} {error}") from error
+    finally:
+        progress(f"Building with {toolchain}", 1)
 
 
-def _config(toolchain: Toolchain, profiles: list[Any]) -> Any:
+def _config(trt: Any, toolchain: Toolchain, options: dict[str, Any]) -> Any:
     if toolchain.library != TENSORRT_RTX:
         from polygraphy.backend.trt import CreateConfig
 
-        return CreateConfig(profiles=profiles)
+        hardware = trt.HardwareCompatibilityLevel.AMPERE_PLUS if toolchain.other_gpu else None
+        return CreateConfig(
+            hardware_compatibility_level=hardware, version_compatible=toolchain.version_compatible, **options
+        )
     from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-    capabilities = None if toolchain.gpu else RTX_CAPABILITIES
-    return CreateConfigRTX(use_gpu=bool(toolchain.gpu), compute_capabilities=capabilities, profiles=profiles)
+    if toolchain.gpu and not toolchain.other_gpu:
+        return CreateConfigRTX(use_gpu=True, **options)
+    capabilities = [toolchain.other_gpu] if toolchain.other_gpu else RTX_CAPABILITIES
+    return CreateConfigRTX(compute_capabilities=[divmod(each, 10) for each in capabilities], **options)
 
 
-def open_stages(engine: Engine) -> TensorRTBackend:
-    """An engine has no inner tensors to read, so this builds its twin, with the stages as outputs."""
-    source, toolchain = engine.onnx_path, find_toolchain()
-    if not source.is_file() or sha256(source.read_bytes()) != engine.description.onnx_sha256:
-        raise UserError(f"Reading the stages of {engine.path} needs {source}, as it was when the engine was built.")
-    model, description = read_onnx(source)
-    expose(model, contract.stage_names(description.levels))
-    if toolchain.library != engine.description.library:
-        raise UserError(f"{engine.path} was not built with {toolchain}. To read its stages: {engine.rebuild_command}")
-    return TensorRTBackend(replace(engine, plan=build_plan(model, engine.description, toolchain)), stages=True)
+def timing_cache_path(toolchain: Toolchain) -> str | None:
+    """Where TensorRT's timings of kernels are kept between builds. TensorRT-RTX times none."""
+    with suppress(OSError, RuntimeError):  # with no home to write in, a build is only slower
+        if toolchain.library != TENSORRT_RTX and toolchain.gpu:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deploy-rcnn")
+            folder.mkdir(parents=True, exist_ok=True)
+            name = "-".join([toolchain.version, *toolchain.gpu.name.replace("/", " ").split()])
+            if os.access(folder, os.W_OK):
+                return str(folder / f"{name}{'-portable' * bool(toolchain.other_gpu)}.timings")
+    return None
+
+
+def _monitor(trt: Any, task: str, progress: Progress) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        """TensorRT's phases nest. Each step of one is shared out among the steps of the phase within it."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.phases: dict[str, list[int]] = {}
+            self.done = 0.001
+
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            self.phases[name] = [0, max(steps, 1)]
+
+        def phase_finish(self, name: str) -> None:
+            self.phases.pop(name, None)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            if name in self.phases:
+                self.phases[name][0] = step + 1
+            share = 0.0
+            for finished, steps in reversed(self.phases.values()):
+                share = (finished + share) / steps
+            self.done = min(0.99, max(self.done, share))
+            progress(task, self.done)
+            return True
+
+    progress(task, 0.001)
+    return Monitor()

@@ -1,13 +1,16 @@
 """Which TensorRT can build on this machine."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.runtime.cuda import Gpu, find_gpu
 from deploy_rcnn.runtime.engine_file import INSTALL_COMMANDS, LIBRARY_NAMES, TENSORRT, TENSORRT_RTX
 from rcnn_plugins import OLDEST_CAPABILITY
+
+AMPERE, JETSONS = 80, (87, 110)
+RTX_CAPABILITIES = (80, 86, 89, 120, 121)  # on 7.5 it has no FP32 matrix product
 
 
 class NoTensorRT(UserError):
@@ -18,10 +21,44 @@ class NoTensorRT(UserError):
 class Toolchain:
     library: str
     version: str
-    gpu: Gpu | None
+    gpu: Gpu | None  # this machine's
+    other_gpu: int | None = None  # the compute capability, times ten, to build for instead
+    version_compatible: bool = False
 
     def __str__(self) -> str:
         return f"{LIBRARY_NAMES[self.library]} {self.version}"
+
+    def aimed_at(self, capability: float | None, version_compatible: bool) -> "Toolchain":
+        """For another GPU or for later versions, where this library offers that."""
+        if capability is not None and not 0 < capability < 100:
+            raise UserError(f"--for-gpu is a compute capability, such as 8.9, not {capability}.")
+        other = round(10 * capability) if capability else None
+        other = None if self.gpu and other == self.gpu.capability else other
+        if self.library == TENSORRT_RTX and version_compatible:
+            raise UserError("--version-compatible needs full TensorRT. TensorRT-RTX's engines load in its own version.")
+        if self.library == TENSORRT_RTX and other not in (None, *RTX_CAPABILITIES):
+            listed = ", ".join(str(each / 10) for each in RTX_CAPABILITIES)
+            raise UserError(f"TensorRT-RTX builds for compute capability {listed}, not {capability}.")
+        if (
+            self.library == TENSORRT
+            and other
+            and self.gpu
+            and (min(other, self.gpu.capability) < AMPERE or other in JETSONS)
+        ):
+            raise UserError(
+                "TensorRT builds for another GPU only if both have compute capability 8.0 or more, and never for a "
+                "Jetson. Build on the GPU that is to run it."
+            )
+        return replace(self, other_gpu=other, version_compatible=version_compatible)
+
+    @property
+    def runs_here(self) -> bool:
+        """Full TensorRT serves another GPU with an engine for all from Ampere on, this one included."""
+        return self.gpu is not None and (self.library == TENSORRT or not self.other_gpu)
+
+    @property
+    def plugin_capability(self) -> int | None:
+        return AMPERE if self.other_gpu else self.gpu.capability if self.gpu else None
 
     @property
     def why_no_plugins(self) -> str | None:

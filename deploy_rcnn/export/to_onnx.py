@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn import contract
-from deploy_rcnn.description import METADATA_KEY
 from deploy_rcnn.export.symbolic import decompositions
 from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.runtime.onnx_file import describe
 
 IR_VERSION = 10
 
@@ -67,7 +67,7 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     _drop_tracing_notes(proto.graph)
     add_functions(proto)
     proto.ir_version, proto.producer_name = IR_VERSION, "deploy-rcnn"
-    onnx.helper.set_model_props(proto, {METADATA_KEY: description.to_json()})
+    describe(proto, description)
     onnx.checker.check_model(proto, full_check=True)
     return proto
 

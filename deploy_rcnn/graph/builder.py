@@ -110,13 +110,15 @@ class Builder:
         """`for step in range(trips): state = body(step, *state)`."""
         return self._loop(trips, None, lambda step, _going, *now: (True, *body(step, *now)), state)
 
+    def stacked(self, trips: Value, body: Callable[[Value], Value]) -> Value:
+        """`stack([body(step) for step in range(trips)])`."""
+        return self._loop(trips, None, lambda step, _going: (True, body(step)), ())[0]
+
     def do_while(self, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
         """`going, *state = body(*state)`, until the scalar `going` is false."""
         return self._loop(None, True, lambda _step, _going, *now: body(*now), state)
 
-    def _loop(
-        self, trips: Any, going: Any, body: Callable[..., Sequence[Value]], state: Sequence[Value]
-    ) -> list[Value]:
+    def _loop(self, trips: Any, going: Any, body: Callable[..., Sequence[Any]], state: Sequence[Value]) -> list[Value]:
         inputs = [self._fresh() for _ in range(len(state) + 2)]
         outer, self.nodes = self.nodes, []
         outputs = [self.Identity(value) for value in body(*inputs)]
@@ -126,7 +128,7 @@ class Builder:
         declared += [helper.make_empty_tensor_value_info(value.name) for value in inputs[2:]]
         returned = [helper.make_empty_tensor_value_info(value.name) for value in outputs]
         graph = helper.make_graph(inner, next(self._names), declared, returned)
-        return self.node("Loop", trips, going, *state, outputs=len(state), body=graph)
+        return self.node("Loop", trips, going, *state, outputs=len(outputs) - 1, body=graph)
 
     def _fresh(self) -> Value:
         return Value(self, next(self._names))

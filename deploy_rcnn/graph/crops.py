@@ -18,13 +18,29 @@ class Regions:
         self.levels = g.Max(g.ReduceSum(reached.long(), [1], keepdims=0) - 1, 0)  # [n]
         self.images = g.Range(0, g.Squeeze(self.boxes.size(0)), 1) // self._given.size(1)  # [n]
 
+    def skip_padding(self) -> None:
+        """Keep only the boxes that are not all zero, and each image's first that is, which stands for the others."""
+        g = self.g
+        zero = g.Equal(g.Abs(self._given).max(2).reshape(0, -1), 0.0)
+        zeros_so_far = g.CumSum(zero.long(), 1)
+        kept = g.Not(zero & (zeros_so_far > 1))
+        places = g.CumSum(kept.long().reshape(-1), 0).reshape(-1, self._given.size(1)) - 1
+        self._places = g.Where(kept, places, g.Where(zero & kept, places, 0).max(1)).reshape(-1)
+        rows = g.NonZero(kept.reshape(-1)).reshape(-1)
+        self.boxes, self.levels, self.images = (g.Gather(x, rows) for x in (self.boxes, self.levels, self.images))
+
+    def with_padding(self, crops: Value) -> list[Value]:
+        """The node's output, from FP32 crops [kept, P, P, F]."""
+        return self.as_output(self.g.Gather(crops, self._places))
+
     def level_by_level(self, pool: Callable[[int, Value, Value], Value]) -> list[Value]:
         """The node's output, in dynamic shapes. `pool(level, boxes, images)` gives [boxes, F, P, P]."""
         g = self.g
+        self.skip_padding()
         members = [g.NonZero(g.Equal(self.levels, level)).reshape(-1) for level in range(len(self.features))]
         crops = [pool(level, g.Gather(self.boxes, i), g.Gather(self.images, i)) for level, i in enumerate(members)]
         _, original_order = g.node("TopK", g.Concat(*members, axis=0), self.boxes.size(0), largest=0, outputs=2)
-        return self.as_output(g.Transpose(g.Gather(g.Concat(*crops, axis=0), original_order), perm=[0, 2, 3, 1]))
+        return self.with_padding(g.Transpose(g.Gather(g.Concat(*crops, axis=0), original_order), perm=[0, 2, 3, 1]))
 
     def filled(self, value: float) -> Value:
         return self.g.full(value, self.boxes.size(0), self.crop_size, self.crop_size, self.channels)
@@ -41,7 +57,7 @@ class CellTable:
     def __init__(self, regions: Regions, strides: Sequence[int]) -> None:
         g, features, levels = regions.g, regions.features, regions.levels.unsqueeze(1)
         blocks = [g.Transpose(feature, perm=[0, 2, 3, 1]).reshape(-1, regions.channels) for feature in features]
-        self._g, self._table = g, g.Concat(*blocks, axis=0)
+        self._g, self.cells = g, g.Concat(*blocks, axis=0)
         # Each of these is [n, 1], but for the boxes, in cells of their own level: [n, 4].
         self.height, self.width = (g.Gather(g.vector(*(x.size(axis) for x in features)), levels) for axis in (2, 3))
         self.boxes = regions.boxes * g.Gather([1 / stride for stride in strides], levels)
@@ -50,7 +66,11 @@ class CellTable:
 
     def read(self, y: Value, x: Value) -> Value:
         """FP32 [n, P, P, F], from int64 rows and columns [n, P]."""
-        return self._g.Gather(self._table, (self._first_row + y * self.width).unsqueeze(2) + x.unsqueeze(1)).float()
+        return self._g.Gather(self.cells, self.row_starts(y).unsqueeze(2) + x.unsqueeze(1)).float()
+
+    def row_starts(self, y: Value) -> Value:
+        """Where the rows `y` [n, any] of each box's own level begin in `cells`."""
+        return self._first_row + y * self.width
 
 
 def over_grids(g: Builder, rows: Value, columns: Value, body: Callable[..., Value], start: Value) -> Value:

@@ -17,9 +17,11 @@ def standard_nms(g: Builder, boxes: Value, scores: Value, **_attributes: float) 
     # To the operator, each group of each image is an image with one class.
     selected = g.NonMaxSuppression(boxes.reshape(-1, size, 4), scores.reshape(-1, 1, size), max_output, *thresholds)
     flat = g.Gather(selected, 0, axis=1) * size + g.Gather(selected, 2, axis=1)
-    kept = g.ScatterElements(g.full(EMPTY, g.Size(scores).reshape(1)), flat, g.Gather(scores.reshape(-1), flat))
-    padded = g.Concat(kept.reshape(batch, -1), g.full(EMPTY, batch, max_output), axis=1)
-    best, index = g.node("TopK", padded, max_output, axis=1, outputs=2)
+    # Survivors come group by group, so an earlier place among equal scores is also the lower index.
+    own = g.Equal(flat // (scores.size(1) * size), g.Range(0, g.Squeeze(batch), 1).unsqueeze(1))
+    kept = g.Concat(g.Where(own, g.Gather(scores.reshape(-1), flat), EMPTY), g.full(EMPTY, batch, max_output), axis=1)
+    best, places = g.node("TopK", kept, max_output, axis=1, outputs=2)
+    index = g.Gather(g.Concat(g.Mod(flat, scores.size(1) * size), g.full(0, max_output), axis=0), places)
     return _rows(g, boxes.reshape(0, -1, 4), scores.reshape(0, -1), index, best > EMPTY, size)
 
 

@@ -26,6 +26,7 @@ STANDARD_BODIES: dict[str, Body] = {
 
 def add_functions(model: onnx.ModelProto) -> None:
     """Define each detection op as a local function of standard operators."""
+    del model.functions[:]
     nodes = {node.op_type: node for node in model.graph.node if node.domain == contract.OP_DOMAIN}
     for op_type, node in nodes.items():
         g = Builder("value")

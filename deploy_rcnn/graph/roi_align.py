@@ -9,6 +9,8 @@ import numpy as np
 from deploy_rcnn.graph.builder import Builder, Value
 from deploy_rcnn.graph.crops import CellTable, Regions, over_grids
 
+CACHED_VALUES = 2**21
+
 
 def standard_roi_align(
     g: Builder,
@@ -20,6 +22,9 @@ def standard_roi_align(
     aligned: int,
 ) -> list[Value]:
     regions = Regions(g, inputs, min_areas, crop_size)
+    if sampling_ratio:
+        regions.skip_padding()
+        return regions.with_padding(_as_products(g, regions, CellTable(regions, strides), sampling_ratio, aligned))
 
     def pool(level: int, boxes: Value, images: Value) -> Value:
         return g.RoiAlign(
@@ -54,6 +59,47 @@ class _Axis(NamedTuple):
         return [(low.long(), (1.0 - share) * counts), (high.long(), share * counts)]
 
 
+def _axes(g: Builder, table: CellTable, crop_size: int, sampling_ratio: int, aligned: int) -> tuple[_Axis, _Axis]:
+    """Across, and down."""
+    scaled = table.boxes - (0.5 if aligned else 0.0)
+
+    def lay_out(axis: int, cells: Value) -> _Axis:
+        start = scaled.slice(1, axis, axis + 1)
+        length = scaled.slice(1, axis + 2, axis + 3) - start
+        length = (length if aligned else g.Max(length, 1.0)) / float(crop_size)
+        samples = g.value(float(sampling_ratio)) if sampling_ratio else g.Ceil(length)
+        return _Axis(start + length * np.arange(crop_size, dtype=np.float32), length, samples, cells.float())
+
+    return lay_out(0, table.width), lay_out(1, table.height)
+
+
+def _as_products(g: Builder, regions: Regions, table: CellTable, sampling_ratio: int, aligned: int) -> Value:
+    """[n or more, P, P, F]: each bin is its row of weights times the cells that it touches, channel last.
+
+    On a CPU that is twice as fast as the RoiAlign operator. A Loop takes as many boxes as stay in the cache.
+    """
+    size, channels, taps = regions.crop_size, regions.channels, 2 * sampling_ratio
+
+    def all_taps(axis: _Axis) -> list[Value]:
+        """Cells and weights, [n, P x taps]."""
+        pairs = [pair for step in range(sampling_ratio) for pair in axis.taps(g, float(step))]
+        return [g.Concat(*(x.unsqueeze(2) for x in part), axis=2).reshape(0, -1) for part in zip(*pairs, strict=True)]
+
+    (x, x_weights), (y, y_weights) = map(all_taps, _axes(g, table, size, sampling_ratio, aligned))
+    y, y_weights = table.row_starts(y).int32(), y_weights / float(sampling_ratio**2)
+    x, cells, count = x.int32(), table.cells.float(), regions.boxes.size(0)
+    chunk = max(1, CACHED_VALUES // ((size * taps) ** 2 * channels))
+
+    def crop_chunk(step: Value) -> Value:
+        rows = g.Min(step * chunk + np.arange(chunk), count - 1)
+        touched = g.Gather(cells, g.Gather(y, rows).unsqueeze(2) + g.Gather(x, rows).unsqueeze(1))
+        lines = g.MatMul(g.Gather(y_weights, rows).reshape(-1, 1, taps), touched.reshape(chunk * size, taps, -1))
+        across = g.Gather(x_weights, rows).reshape(chunk, 1, size, 1, taps)
+        return g.MatMul(across, lines.reshape(chunk, size, size, taps, channels))
+
+    return g.stacked(g.Squeeze((count + (chunk - 1)) // chunk), crop_chunk).reshape(-1, size, size, channels)
+
+
 def static_roi_align(
     g: Builder,
     *inputs: Value,
@@ -65,16 +111,7 @@ def static_roi_align(
 ) -> list[Value]:
     regions = Regions(g, inputs, min_areas, crop_size)
     table = CellTable(regions, strides)
-    scaled = table.boxes - (0.5 if aligned else 0.0)
-
-    def lay_out(axis: int, cells: Value) -> _Axis:
-        start = scaled.slice(1, axis, axis + 1)
-        length = scaled.slice(1, axis + 2, axis + 3) - start
-        length = (length if aligned else g.Max(length, 1.0)) / float(crop_size)
-        samples = g.value(float(sampling_ratio)) if sampling_ratio else g.Ceil(length)
-        return _Axis(start + length * np.arange(crop_size, dtype=np.float32), length, samples, cells.float())
-
-    across, down = lay_out(0, table.width), lay_out(1, table.height)
+    across, down = _axes(g, table, crop_size, sampling_ratio, aligned)
 
     def sample(row: Value | float, column: Value | float) -> Value:
         """[n, P, P, F]: the features at one sample of every bin."""

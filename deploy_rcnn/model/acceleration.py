@@ -46,7 +46,10 @@ def accelerated(model: FasterRCNN) -> FasterRCNN:
 
 def for_inference(model: FasterRCNN, device: torch.device, precision: str) -> FasterRCNN:
     """A copy with its norms folded and its layers in `precision`. Anchors and pixel statistics stay FP32."""
-    result = accelerated(copy.deepcopy(model).eval().to(device))
+    model = copy.deepcopy(model).eval().requires_grad_(False).to(device)
+    for path, layer in model.named_modules():
+        layer.path = path  # fusing moves it, and parity names it
+    result = accelerated(model)
     for layer in list(result.modules()):
         if isinstance(layer, FusedConvolution):
             layer.settle()

@@ -78,11 +78,15 @@ class _TorchvisionMobileNet(nn.Sequential):
         return [maps[13], maps[16]]
 
 
-def prepare_fine_tuning(backbone: nn.Module) -> None:
-    """Fix the batch statistics, which a few images would estimate badly, and the layers before the first stride-8 map.
+def prepare_fine_tuning(backbone: nn.Module, *stages: nn.Module) -> None:
+    """Fix the norms' statistics and scales, which a few images would estimate badly, and the layers before stride 8.
 
     Those layers find edges and textures, which ImageNet has taught them, and their large maps cost the most to train.
+    `stages` are parts of the backbone that run elsewhere, as C4's last one does.
     """
+    for norm in (x for part in (backbone, *stages) for x in part.eval().modules() if isinstance(x, nn.BatchNorm2d)):
+        if norm.affine:
+            norm.weight.requires_grad = False
     ran: list[tuple[nn.Module, Any]] = []
     layers = [module for module in backbone.modules() if list(module.parameters(recurse=False))]
     hooks = [layer.register_forward_hook(lambda module, _, output: ran.append((module, output))) for layer in layers]

@@ -15,6 +15,7 @@ from deploy_rcnn.description import Description
 from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.model.acceleration import DTYPES, for_inference
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.probing import probe
 from deploy_rcnn.ops.anchors import Anchors
 from deploy_rcnn.runtime.backend import Arrays, Backend
 
@@ -47,6 +48,10 @@ def require_finite(outputs: Arrays, description: Description) -> Arrays:
     return outputs
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 class TorchBackend(Backend):
     """It runs a copy of the model, one kernel at a time."""
 
@@ -64,12 +69,12 @@ class TorchBackend(Backend):
 
     def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[dict[str, Tensor], Anchors]:
         """The outputs, on the device; and the anchors, which a recording of this call goes on reading."""
+        if self.model is None:
+            raise UserError("This model is closed.")
         with torch.no_grad(), without_tf32():
             outputs = self.model(images, image_sizes)
         named = outputs.named()
-        tensors = {
-            name: named[name].float() if named[name].is_floating_point() else named[name] for name in self.output_names
-        }
+        tensors = {name: _widened(named[name]) for name in self.output_names}
         if self.description.precision != "fp32":
             ends = (outputs.rpn.objectness, outputs.head.logits)
             tensors[_CHECKSUM] = torch.add(*(x.sum(dtype=torch.float32) for x in ends))
@@ -80,8 +85,14 @@ class TorchBackend(Backend):
             tensors, _ = self.forward(*(torch.as_tensor(x, device=self.device) for x in (images, image_sizes)))
             return require_finite({name: x.cpu().numpy() for name, x in tensors.items()}, self.description)
 
+    def probe(self, inputs: Arrays) -> Arrays:
+        with self._lock, torch.no_grad(), without_tf32():
+            tensors = probe(self.model, {name: torch.as_tensor(x, device=self.device) for name, x in inputs.items()})
+        return {name: _widened(x).cpu().numpy() for name, x in tensors.items()}
+
     def close(self) -> None:
-        self.model = None
+        with self._lock:
+            self.model = None
         if self.gpu:
             gc.collect()  # traced modules are in cycles
             torch.cuda.empty_cache()

@@ -41,7 +41,10 @@ class BoxHead(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, pyramid: list[Tensor], boxes: Tensor) -> HeadOutputs:
-        crops, (batch, rows) = self.crop(pyramid, boxes), boxes.shape[:2]
+        return self.classify(self.crop(pyramid, boxes))
+
+    def classify(self, crops: Tensor) -> HeadOutputs:
+        batch, rows = crops.shape[:2]
         maps = self.convolutions(crops.flatten(0, 1).permute(0, 3, 1, 2))
         hidden = self.trunk(maps.mean((2, 3)) if self.config.residual_head else maps.permute(0, 2, 3, 1).flatten(1))
         logits, deltas = self.logits(hidden), self.deltas(hidden)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import safetensors.torch
+from torch import Tensor
 
 from deploy_rcnn.description import METADATA_KEY, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
@@ -17,16 +18,24 @@ def save_checkpoint(model: FasterRCNN, path: Path) -> None:
 
 def load_checkpoint(path: Path) -> FasterRCNN:
     """The model, on the CPU and ready for inference."""
+    tensors, metadata = read_tensors(path)
+    weights = {name: x for name, x in tensors.items() if " " not in name}  # the others are a run's state
+    return with_weights(parse_stored(metadata.get(METADATA_KEY), Description, path), weights, path)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     require_file(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            description = parse_stored((file.metadata() or {}).get(METADATA_KEY), Description, path)
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118 (no dict)
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}). Copy it again.") from error
+
+
+def with_weights(description: Description, weights: dict[str, Tensor], source: Path) -> FasterRCNN:
     model = FasterRCNN(description)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(f"The weights in {path} do not fit the model that it describes. {error}") from error
+        raise UserError(f"The weights in {source} do not fit the model that it describes. {error}") from error
     return model.eval()

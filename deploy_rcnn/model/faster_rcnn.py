@@ -1,6 +1,5 @@
 """The whole detector. Shape letters are in `contract`."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,14 +11,14 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.model.backbone import make_backbone
 from deploy_rcnn.model.box_head import BoxHead, HeadOutputs
 from deploy_rcnn.model.pyramid import FeaturePyramid
-from deploy_rcnn.model.rpn import Proposals, RegionProposalNetwork, RpnOutputs
+from deploy_rcnn.model.rpn import RegionProposalNetwork, RpnOutputs
 
 
 class Outputs(NamedTuple):
     pyramid: list[Tensor]
     rpn: RpnOutputs
     head: HeadOutputs
-    detections: tuple[Tensor, ...]  # in the order of `contract.OUTPUTS`; empty in training
+    detections: tuple[Tensor, ...]  # in the order of `contract.OUTPUTS`
 
     def named(self) -> dict[str, Tensor]:
         """The outputs and the stages, under their names in the graph contract."""
@@ -57,20 +56,17 @@ class FasterRCNN(nn.Module):
         self.register_buffer("pixel_mean", torch.tensor(config.pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(config.pixel_std), persistent=False)
 
-    def forward(
-        self, images: Tensor, image_sizes: Tensor, sample: Callable[[Proposals], Tensor] | None = None
-    ) -> Outputs:
+    def forward(self, images: Tensor, image_sizes: Tensor) -> Outputs:
         """Run both stages.
 
         Args:
             images: uint8 RGB [B, H, W, 3], padded at the bottom and right.
             image_sizes: int32 [B, 2]: height and width before padding.
-            sample: for training, picks the boxes that the box head sees in place of the proposals.
         """
         pyramid = self.features(images, image_sizes)
         rpn = self.rpn(pyramid, images.shape[1:3], image_sizes)
-        head = self.box_head(pyramid, sample(rpn.proposals) if sample else rpn.proposals.boxes)
-        return Outputs(pyramid, rpn, head, () if sample else self.box_head.detect(head, rpn.proposals, image_sizes))
+        head = self.box_head(pyramid, rpn.proposals.boxes)
+        return Outputs(pyramid, rpn, head, self.box_head.detect(head, rpn.proposals, image_sizes))
 
     def features(self, images: Tensor, image_sizes: Tensor) -> list[Tensor]:
         return self.pyramid(self.backbone(self.normalise(images, image_sizes)))
@@ -79,9 +75,10 @@ class FasterRCNN(nn.Module):
         """[B, 3, H, W], zero outside each image whatever the padding held."""
         rows = torch.arange(images.shape[1], device=images.device) < image_sizes[:, :1]
         columns = torch.arange(images.shape[2], device=images.device) < image_sizes[:, 1:]
-        inside = rows[:, :, None, None] & columns[:, None, :, None]
-        pixels = ((images.float() - self.pixel_mean) / self.pixel_std).to(self.rpn.objectness.weight.dtype)
-        return torch.where(inside, pixels, 0.0).permute(0, 3, 1, 2)
+        # A line's pixels and channels are one axis here: runtimes are slow to broadcast along an axis of three.
+        gains = (columns[:, None, :, None] / self.pixel_std).flatten(2)
+        lines = (images.flatten(2).float() - self.pixel_mean.repeat(images.shape[2])) * gains * rows[:, :, None]
+        return lines.to(self.rpn.objectness.weight.dtype).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
 
 def redescribed(model: FasterRCNN, description: Description) -> FasterRCNN:

@@ -13,22 +13,28 @@ log = logging.getLogger(__name__)
 
 
 class FusedConvolution(nn.Module):
-    """The norm is folded into the weights on every call, so that both go on learning; or by `settle`, for good."""
+    """The norm is folded in on every call, so that the weights and its bias can learn; or by `settle`, for good."""
 
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
         self.convolution = convolution
+        self.geometry: tuple = (convolution.stride, convolution.padding, convolution.dilation, convolution.groups)
         self.norm: nn.BatchNorm2d | None = None
         self.activation: nn.Module = nn.Identity()
 
-    def weights(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias, norm = self.convolution.weight, self.convolution.bias, self.norm
-        if norm is None:
-            return weight, bias
+    def take(self, norm: nn.BatchNorm2d) -> None:
+        """Its scale is read here, once."""
         assert norm.running_mean is not None and norm.running_var is not None
-        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-        shift = norm.running_mean if bias is None else norm.running_mean - bias
-        return weight * scale[:, None, None, None], norm.bias - shift * scale
+        scale = norm.weight.detach() * torch.rsqrt(norm.running_var + norm.eps)
+        self.norm, self.activation = norm, getattr(norm, "act", self.activation)
+        self._scale, self._shift = scale[:, None, None, None], -norm.running_mean * scale
+
+    def weights(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.convolution.weight, self.convolution.bias
+        if self.norm is None:
+            return weight, bias
+        shift = self._shift if bias is None else self._shift + bias * self._scale.flatten()
+        return weight * self._scale, self.norm.bias + shift
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -37,8 +43,7 @@ class FusedConvolution(nn.Module):
             self.norm = None
 
     def forward(self, maps: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        layer, (weight, bias) = self.convolution, self.weights()
-        geometry: tuple = (layer.stride, layer.padding, layer.dilation, layer.groups)
+        (weight, bias), geometry = self.weights(), self.geometry
         if not self._is_one_cudnn_call(maps, weight):
             maps = F.conv2d(maps, weight, bias, *geometry)
             return self.activation(maps if shortcut is None else maps.add_(shortcut))
@@ -73,6 +78,9 @@ def fused(module: nn.Module) -> nn.Module:
     def layer_of(node: fx.Node | None) -> nn.Module | None:
         return result.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
 
+    # timm runs some backbones to their end, whichever maps are asked for.
+    while (last := graph.output_node().prev).op in ("call_module", "call_function", "call_method") and not last.users:
+        graph.erase_node(last)
     for node in [node for node in graph.nodes if type(layer_of(node)) is nn.Conv2d]:
         convolution = layer_of(node)
         if not isinstance(convolution, nn.Conv2d) or convolution.padding_mode != "zeros":
@@ -80,7 +88,7 @@ def fused(module: nn.Module) -> nn.Module:
         step, chain, inputs = FusedConvolution(convolution), [node], list(node.args)
         norm = layer_of(_only_user(node))
         if isinstance(norm, nn.BatchNorm2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and _is_fixed(norm):
-            step.norm, step.activation = norm, getattr(norm, "act", step.activation)
+            step.take(norm)
             chain.append(next(iter(node.users)))
         if isinstance(step.activation, nn.Identity):
             ending = [_only_user(chain[-1])]
@@ -105,7 +113,7 @@ def _only_user(node: fx.Node | None) -> fx.Node | None:
 
 
 def _is_fixed(norm: nn.BatchNorm2d) -> bool:
-    return norm.affine and norm.track_running_stats and not norm.training
+    return norm.affine and norm.track_running_stats and not norm.training and not norm.weight.requires_grad
 
 
 def _shortcut(node: fx.Node) -> fx.Node | None:

@@ -53,21 +53,26 @@ class RegionProposalNetwork(nn.Module):
         self.anchors = AnchorGenerator(config)
 
     def forward(self, pyramid: list[Tensor], input_size: Sequence[int], image_sizes: Tensor) -> RpnOutputs:
-        config, batch = self.config, image_sizes.shape[0]
+        batch = image_sizes.shape[0]
         hidden = [self.trunk(features) for features in pyramid]
         objectness = torch.cat([self.objectness(x).permute(0, 2, 3, 1).reshape(batch, -1) for x in hidden], 1)
         deltas = torch.cat([self.deltas(x).permute(0, 2, 3, 1).reshape(batch, -1, 4) for x in hidden], 1)
 
         anchors = self.anchors(tuple(features.shape[2:] for features in pyramid), input_size)
+        proposals = self.propose(objectness.detach(), deltas.detach(), anchors, image_sizes)
+        return RpnOutputs(anchors, objectness, deltas, proposals)
+
+    def propose(self, objectness: Tensor, deltas: Tensor, anchors: Anchors, image_sizes: Tensor) -> Proposals:
+        config = self.config
         boxes, scores = select_proposals(
-            objectness.detach(),
-            with_limited_shrinking(deltas.detach()) if config.limit_shrinking else deltas.detach(),
+            objectness,
+            with_limited_shrinking(deltas) if config.limit_shrinking else deltas,
             *anchors,
             image_sizes,
-            config.proposals_per_level * (2 if self.training else 1),
+            config.proposals_per_level,
             config.min_proposal_size,
         )
         lowest = config.proposal_score_threshold
         lowest_logit = math.log(lowest / max(1 - lowest, 1e-30)) if lowest else EMPTY
         count, boxes, logits, _ = batched_nms(boxes, scores, config.proposal_nms_iou, lowest_logit, config.proposals)
-        return RpnOutputs(anchors, objectness, deltas, Proposals(count, boxes, logits))
+        return Proposals(count, boxes, logits)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.ops.boxes import area
+from deploy_rcnn.ops.cpu_crops import sum_crops
 
 
 def runs_as_kernel(device: torch.device, levels: int, channels: int) -> bool:
@@ -60,6 +61,8 @@ def differentiable_roi_align(
     if runs_as_kernel(features[0].device, len(features), features[0].shape[1]):
         sampling = {"crop_size": crop_size, "sampling_ratio": sampling_ratio, "aligned": aligned}
         return _Kernel.apply({"strides": strides, "min_areas": min_areas, **sampling}, boxes, *features)
+    if sampling_ratio and boxes.device.type == "cpu":
+        return sum_crops(features, boxes, _levels(boxes, min_areas), strides, crop_size, sampling_ratio, aligned)
     pool = partial(torchvision.ops.roi_align, sampling_ratio=sampling_ratio, aligned=aligned)
     return _by_level(pool, features, boxes, strides, min_areas, crop_size)
 
@@ -71,6 +74,10 @@ def differentiable_roi_pool(
     return _by_level(torchvision.ops.roi_pool, features, boxes, strides, min_areas, crop_size)
 
 
+def _levels(boxes: Tensor, min_areas: list[float]) -> Tensor:
+    return (area(boxes)[..., None] >= boxes.new_tensor(min_areas[1:])).sum(-1)
+
+
 def _by_level(
     pool: Callable[..., Tensor],
     features: list[Tensor],
@@ -80,7 +87,7 @@ def _by_level(
     crop_size: int,
 ) -> Tensor:
     crops = _output(features, boxes, strides, min_areas, crop_size)
-    levels = (area(boxes)[..., None] >= boxes.new_tensor(min_areas[1:])).sum(-1)
+    levels = _levels(boxes, min_areas)
     for level, (feature, stride) in enumerate(zip(features, strides, strict=True)):
         image, row = (levels == level).nonzero(as_tuple=True)
         regions = torch.cat([image[:, None].float(), boxes[image, row]], 1)

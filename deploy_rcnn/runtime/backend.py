@@ -10,6 +10,7 @@ import numpy as np
 from deploy_rcnn import contract
 from deploy_rcnn.config import Size
 from deploy_rcnn.description import Description
+from deploy_rcnn.errors import UserError
 
 Arrays = dict[str, np.ndarray]
 B = TypeVar("B", bound="Backend")
@@ -43,6 +44,14 @@ class Backend(ABC):
     def timed_infer(self, images: np.ndarray, image_sizes: np.ndarray) -> tuple[Arrays, float]:
         """The same, with the seconds that the network took: without the copies, where a backend can tell."""
         return timed(self.infer, images, image_sizes)
+
+    def probe(self, inputs: Arrays) -> Arrays:
+        """Every stage, the detections, `contract.NORMALISED` and each `contract.LAYER`.
+
+        Beside the contract's two, `inputs` holds each stage's tensors under their `contract.given` names. Every stage
+        starts from those, and not from the stage before.
+        """
+        raise UserError("This model cannot be given another's stages.")
 
     @abstractmethod
     def close(self) -> None:

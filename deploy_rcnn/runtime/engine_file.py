@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from deploy_rcnn.config import Size
+from deploy_rcnn.config import MAX_BATCH, MAX_SIDE, Size
 from deploy_rcnn.description import FORMAT_VERSION, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import sha256, write_files
@@ -17,23 +17,63 @@ LIBRARY_NAMES = {TENSORRT: "TensorRT", TENSORRT_RTX: "TensorRT-RTX"}
 INSTALL_COMMANDS = {TENSORRT: "pip install tensorrt", TENSORRT_RTX: "pip install tensorrt-rtx"}
 
 
+Shape = tuple[int, ...]
+SIZE_STEP = 32
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The inputs that an engine takes."""
+
+    batch: int  # the most, if it takes a range
+    input_sizes: tuple[Size, ...]  # one for each optimisation profile, in their order
+    min_batch: int | None = None
+    min_size: Size | None = None  # with it, the first profile is a range
+
+    @property
+    def profiles(self) -> list[tuple[Shape, Shape]]:
+        """The smallest and the largest batch, height and width of each."""
+        smallest = [self.min_size or self.input_sizes[0], *self.input_sizes[1:]]
+        pairs = zip(smallest, self.input_sizes, strict=True)
+        return [((self.min_batch or self.batch, *low), (self.batch, *high)) for low, high in pairs]
+
+    def profile_for(self, size: Size) -> int:
+        return self.input_sizes.index(size) if size in self.input_sizes else 0
+
+    @property
+    def accepted_sizes(self) -> tuple[Size, ...]:
+        low, high = self.min_size or self.input_sizes[0], self.input_sizes[0]
+        heights, widths = (range(start, end + 1, SIZE_STEP) for start, end in zip(low, high, strict=True))
+        return (*((height, width) for height in heights for width in widths), *self.input_sizes[1:])
+
+
 @dataclass(frozen=True)
 class EngineDescription:
     model: Description
     lowering: str
     batch: int
-    input_sizes: tuple[Size, ...]  # one for each optimisation profile, in their order
+    input_sizes: tuple[Size, ...]
     library: str  # the name of the Python package
     library_version: str
     gpu: Gpu | None  # None if it was built with no GPU, which TensorRT-RTX does for Ampere and later
     onnx: str  # the file that it was built from, relative to the engine's folder
     onnx_sha256: str
     plan_sha256: str = ""
+    min_batch: int | None = None
+    min_size: Size | None = None
+    for_gpu: int | None = None  # the compute capability, times ten, of another GPU that it was built for
+    version_compatible: bool = False
     format_version: int = FORMAT_VERSION
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.batch, self.input_sizes, self.min_batch, self.min_size)
 
     def __post_init__(self) -> None:
         if self.library not in LIBRARY_NAMES:
             raise UserError(f"'{self.library}' is not a TensorRT library.")
+        if not self.input_sizes or not 1 <= self.batch <= MAX_BATCH or max(map(max, self.input_sizes)) > MAX_SIDE:
+            raise UserError("Its batch or its input sizes are impossible.")
 
 
 @dataclass(frozen=True)
@@ -49,10 +89,15 @@ class Engine:
     @property
     def rebuild_command(self) -> str:
         words = ["deploy-rcnn", "build", str(self.onnx_path), "-o", str(self.path)]
-        if fixed := self.description.model.config.resize.fixed:
+        built = self.description
+        if fixed := built.model.config.resize.fixed:
             words += ["--size", "{}x{}".format(*fixed)]
-        if self.description.batch > 1:
-            words += ["--batch", str(self.description.batch)]
+        if built.min_size:
+            words += ["--size", "{}x{}-{}x{}".format(*built.min_size, *built.input_sizes[0])]
+        if built.batch > 1:
+            words += ["--batch", f"{built.min_batch}-{built.batch}" if built.min_batch else str(built.batch)]
+        if built.model.precision != "fp32":
+            words += ["--precision", built.model.precision, "--data", "DATA"]
         return shlex.join(words)
 
 

@@ -1,6 +1,5 @@
 """Reading one of our ONNX files."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -17,15 +16,22 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, Description]:
         model = onnx.load_model(path, "protobuf", load_external_data=False)
     except (DecodeError, OSError) as error:
         raise UserError(f"{path} is not a whole ONNX file ({error}). Copy or export it again.") from error
+    return model, description_of(model, path)
+
+
+def description_of(model: onnx.ModelProto, source: Path = Path("the model")) -> Description:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    return model, parse_stored(metadata.get(METADATA_KEY), Description, path)
+    return parse_stored(metadata.get(METADATA_KEY), Description, source)
 
 
-def is_lowered(model: onnx.ModelProto) -> bool:
-    return all(node.op_type != contract.BATCHED_NMS for node in model.graph.node)
+def describe(model: onnx.ModelProto, description: Description) -> None:
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, metadata | {METADATA_KEY: description.to_json()})
 
 
-def expose(model: onnx.ModelProto, names: Iterable[str]) -> None:
-    """Make inner tensors outputs too."""
-    inner = {info.name: info for info in model.graph.value_info}
-    model.graph.output.extend(inner[name] for name in names)
+def read_exported(path: Path) -> tuple[onnx.ModelProto, Description]:
+    """The same, for a file that still has its detection nodes."""
+    model, description = read_onnx(path)
+    if all(node.op_type != contract.BATCHED_NMS for node in model.graph.node):
+        raise UserError(f"{path} is already lowered. Give the file that `deploy-rcnn export` wrote.")
+    return model, description

@@ -1,6 +1,7 @@
 """The ONNX Runtime backend."""
 
 import logging
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,11 @@ import onnx
 import onnxruntime
 
 from deploy_rcnn import contract
-from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.cuda import find_gpu
-from deploy_rcnn.runtime.onnx_file import expose, read_onnx
+from deploy_rcnn.runtime.onnx_file import description_of, read_onnx
+from deploy_rcnn.runtime.onnx_graph import compute_in_fp32, expose, open_for_probing
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,17 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
 class OnnxBackend(Backend):
-    def __init__(self, path: Path, device: str | None = None, stages: bool = False) -> None:
+    def __init__(self, source: Path | onnx.ModelProto, device: str | None = None, stages: bool = False) -> None:
         """With no `device`, it takes CUDA where that works."""
-        model, description = read_onnx(path)
-        gpu = find_gpu() if device != "cpu" else None
+        model, self._source = _copy_of(source), source
+        description, path = description_of(model), source if isinstance(source, Path) else "the model"
+        if stages:
+            expose(model, contract.stage_names(description.levels))
+        # ONNX Runtime has integer operators only for CPUs.
+        gpu = find_gpu() if device == "cuda" or (device is None and description.precision != "int8") else None
         on_gpu = gpu is not None and CUDA in onnxruntime.get_available_providers()
         try:
-            self.session = _open(model, description, stages, on_gpu)
+            self.session = open_session(model, on_gpu)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise UserError(f"ONNX Runtime cannot load {path}: {error}") from error
         # Asked for CUDA when it cannot have it, ONNX Runtime only logs, and takes the CPU.
@@ -39,16 +44,29 @@ class OnnxBackend(Backend):
         self.gpu = gpu.name if gpu and working else None
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        outputs = self.session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})
+        if (session := self.session) is None:
+            raise UserError("This model is closed.")
+        outputs = session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})
         return dict(zip(self.output_names, outputs, strict=True))
+
+    def probe(self, inputs: Arrays) -> Arrays:
+        model = _copy_of(self._source)
+        tensors = open_for_probing(model, self.description.levels)
+        session = open_session(model, self.gpu is not None)
+        return dict(zip(tensors, session.run(list(tensors.values()), inputs), strict=True))
 
     def close(self) -> None:
         self.session = None
 
 
-def _open(model: onnx.ModelProto, description: Description, stages: bool, on_gpu: bool) -> onnxruntime.InferenceSession:
-    if stages:
-        expose(model, contract.stage_names(description.levels))
+def _copy_of(source: Path | onnx.ModelProto) -> onnx.ModelProto:
+    return read_onnx(source)[0] if isinstance(source, Path) else deepcopy(source)
+
+
+def open_session(model: onnx.ModelProto, on_gpu: bool = False) -> onnxruntime.InferenceSession:
+    """On a CPU, an FP16 model is changed in place to one that really rounds."""
+    if not on_gpu and description_of(model).precision == "fp16":
+        compute_in_fp32(model, rounding=True)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen
@@ -58,5 +76,7 @@ def _open(model: onnx.ModelProto, description: Description, stages: bool, on_gpu
         onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
         providers.insert(0, (CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    if on_gpu and CUDA not in session.get_providers():
+        return open_session(model)
     session.disable_fallback()  # or an error on the GPU would move the model to the CPU
     return session

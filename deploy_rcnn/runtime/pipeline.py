@@ -2,35 +2,50 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain, groupby, islice
+from typing import Any
 
 import numpy as np
 
 from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
+from deploy_rcnn.errors import UserError
 from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
 from deploy_rcnn.runtime.backend import LANES, Arrays, Backend
 
 
 def detect(backend: Backend, images: Iterable[ImageSource]) -> Iterator[Detections]:
-    """Each image's detections in its own pixels, in order.
+    """Each image's detections in its own pixels, in order."""
+    for found in try_to_detect(backend, images):
+        if isinstance(found, UserError):
+            raise found
+        yield found
+
+
+def try_to_detect(backend: Backend, images: Iterable[ImageSource | UserError]) -> Iterator[Detections | UserError]:
+    """The same, but an image that cannot be read gives its error, and the rest go on.
 
     Threads decode and resize ahead of the network. A GPU is given two batches at a time, so that one is padded and
     copied while the other computes.
     """
 
-    def run(batch: Sequence[Prepared]) -> list[Detections]:
-        return finish(backend, batch, infer(backend, batch))
+    def load(image: ImageSource | UserError) -> Prepared | UserError:
+        try:
+            return image if isinstance(image, UserError) else prepare_for(backend, image)
+        except UserError as error:
+            return error
 
-    batches = _batched(prefetch(partial(prepare_for, backend), images), backend.batch_size)
+    def run(batch: list[Any]) -> Sequence[Detections | UserError]:
+        return batch if isinstance(batch[0], UserError) else finish(backend, batch, infer(backend, batch))
+
+    batches = _batched(prefetch(load, images), backend.batch_size)
     return chain.from_iterable(prefetch(run, batches, LANES) if backend.gpu else map(run, batches))
 
 
-def _batched(images: Iterable[Prepared], size: int) -> Iterator[list[Prepared]]:
+def _batched(images: Iterable[Prepared | UserError], size: int) -> Iterator[list[Prepared | UserError]]:
     """Padding moves results near the border, so only images of one input size share a call."""
-    for _, alike in groupby(images, key=lambda image: image.input_size):
+    for _, alike in groupby(images, key=lambda image: getattr(image, "input_size", None)):
         while batch := list(islice(alike, size)):
             yield batch
 
@@ -41,7 +56,7 @@ def prepare_for(backend: Backend, image: ImageSource) -> Prepared:
 
 def finish(backend: Backend, batch: Sequence[Prepared], outputs: Arrays) -> list[Detections]:
     rows = zip(batch, unpack(outputs, backend.description.classes), strict=True)
-    return [replace(found, boxes=image.to_original(found.boxes)) for image, found in rows]
+    return [replace(found, boxes=image.to_original(found.boxes), image=image.file) for image, found in rows]
 
 
 def padded(batch: Sequence[Prepared]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,115 +1,125 @@
 """The training loop."""
 
 import logging
-import math
+import signal
+import threading
 import time
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-from torch import nn
+import numpy as np
 
 from deploy_rcnn.data import Sample
-from deploy_rcnn.errors import CheckFailed
-from deploy_rcnn.model.backbone import prepare_fine_tuning
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import save_checkpoint
-from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.presets import Recipe
 from deploy_rcnn.progress import Progress
-from deploy_rcnn.train.batches import Batch, endless_batches
-from deploy_rcnn.train.losses import compute_losses
+from deploy_rcnn.run_files import BEST, LAST
+from deploy_rcnn.train.batches import Loader
+from deploy_rcnn.train.journal import Journal
+from deploy_rcnn.train.learner import Learner
 from deploy_rcnn.train.schedule import Schedule
-from deploy_rcnn.train.targets import Truth
+from deploy_rcnn.train.state import Entry, Standing, save_state
 from deploy_rcnn.validate.metrics import Metrics, measure
 
 log = logging.getLogger(__name__)
 
-WEIGHT_DECAY = 0.05
-MAX_GRADIENT_NORM = 5.0
-AVERAGED_SHARE = 0.1  # the averaged weights remember about this much of the steps so far
+READ_EVERY = 16  # steps; reading the losses waits for the GPU
+ENTRIES = 50  # in a run's history, beside the validations
+SAVE_SECONDS, SAVING_SHARE = 30.0, 0.02  # the state is saved that often, unless that takes more of the time
 
 
-class Learner:
-    """A model with its optimiser, and the moving average of its weights that is validated and saved."""
+@contextmanager
+def _deferred_interrupts() -> Iterator[list[int]]:
+    """Ctrl-C and a polite kill are noted, so that the step can end and be saved. A second one acts at once."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
 
-    def __init__(self, model: FasterRCNN, recipe: Recipe, device: torch.device) -> None:
-        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.averaged = deepcopy(self.model).eval()
-        if recipe.pretrained:
-            prepare_fine_tuning(model.backbone)
-            model.box_head.convolutions.eval()  # in C4, that is a stage of the backbone
-        self.recipe, self.device, self.steps = recipe, device, 0
-        self.bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-        for name, parameter in model.named_parameters():
-            rate = recipe.backbone_learning_rate if name.startswith("backbone.") else recipe.learning_rate
-            groups.setdefault((rate, WEIGHT_DECAY if parameter.ndim > 1 else 0), []).append(parameter)
-        self.optimiser = torch.optim.AdamW(
-            [{"params": members, "peak": rate, "weight_decay": decay} for (rate, decay), members in groups.items()],
-            fused=True,
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def note(number: int, _frame: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+
+
+@dataclass
+class Loop:
+    folder: Path
+    learner: Learner
+    loader: Loader
+    validation: Sequence[Sample]
+    schedule: Schedule
+    standing: Standing
+    started: float  # on `time.monotonic`'s clock, as if the run had never stopped
+    progress: Progress
+    _losses: list[list[float]] = field(default_factory=list)  # since the last entry
+
+    def run(self) -> None:
+        """Keep the weights with the best validation AP, and the state to resume from."""
+        schedule, team = self.schedule, self.learner.team
+        batches = self.loader.from_step(schedule.step, pinned=team.device.type == "cuda")
+        journal = Journal(self.folder, self.standing.history) if team.leads else None
+        next_save, entered = time.monotonic() + SAVE_SECONDS, schedule.done
+        with _deferred_interrupts() as interrupts, closing(batches), closing(journal or batches):
+            while schedule.done < 1:
+                began = time.monotonic()
+                self.learner.step(next(batches), schedule.learning_rate_factor)
+                if team.device.type == "cpu" or self.learner.steps % READ_EVERY == 0:
+                    self._losses += self.learner.read_losses()
+                schedule.advance(time.monotonic() - began)
+                schedule.done, stopping = team.greatest(schedule.done, len(interrupts))
+                validating, saving = schedule.validation_is_due, stopping or time.monotonic() > next_save
+                if journal and (validating or saving or schedule.done - entered >= 1 / ENTRIES):
+                    self._losses += self.learner.read_losses()
+                    journal.add(self._entry(self._validate() if validating else None))
+                    entered = schedule.done
+                if journal and (validating or saving):
+                    next_save = self._save()
+                self.progress("Training", schedule.done)
+                if stopping:
+                    log.info("Stopped after step %d. `--resume` goes on from there.", schedule.step)
+                    raise KeyboardInterrupt
+
+    def _validate(self) -> Metrics:
+        began, standing = time.monotonic(), self.standing
+        with TorchBackend(self.learner.averaged, self.learner.team.device.type) as backend:
+            backend.batch_size = self.learner.settings.batch_size or 1
+            metrics = measure(backend, self.validation, standing.model.classes, self.progress)
+        if standing.best is None or metrics.ap >= standing.best.ap:
+            save_checkpoint(self.learner.averaged, self.folder / BEST)
+            standing.best = metrics
+        log.info(
+            "epoch %5.1f   loss %.3f   validation AP %.3f   AP50 %.3f%s",
+            self.schedule.step / self.loader.steps_an_epoch,
+            np.mean(self._losses, 0).sum(),
+            metrics.ap,
+            metrics.ap50,
+            "   saved" if standing.best is metrics else "",
         )
+        self.schedule.validated(time.monotonic() - began)
+        return metrics
 
-    def step(self, batch: Batch, learning_rate_factor: float) -> float:
-        """Learn from one batch, and return its loss."""
-        images, image_sizes, *truth = (x.to(self.device) for x in (batch.images, batch.image_sizes, *batch.truth))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            loss = compute_losses(self.model, images, image_sizes, Truth(*truth), self.recipe.box_samples).sum()
-        if not math.isfinite(value := loss.item()):
-            raise CheckFailed(f"The loss is {value} at step {self.steps + 1}, on {', '.join(map(str, batch.files))}.")
-        self.optimiser.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM, foreach=True)
-        for group in self.optimiser.param_groups:
-            group["lr"] = group["peak"] * learning_rate_factor
-        self.optimiser.step()
-        self.steps += 1
-        with torch.no_grad():
-            weight = 1 / max(1, AVERAGED_SHARE * self.steps)
-            torch._foreach_lerp_(_float_state(self.averaged), _float_state(self.model), weight)
-        return value
+    def _entry(self, metrics: Metrics | None) -> Entry:
+        losses, self._losses = np.mean(self._losses, 0).tolist(), []
+        step, rate = self.schedule.step, (self.learner.settings.learning_rate or 0) * self.schedule.learning_rate_factor
+        scores = (metrics.ap, metrics.ap50) if metrics else ()
+        return Entry(step, step / self.loader.steps_an_epoch, time.monotonic() - self.started, rate, *losses, *scores)
 
-
-def _float_state(model: nn.Module) -> list[torch.Tensor]:
-    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
-
-
-def fit(
-    learner: Learner,
-    schedule: Schedule,
-    training: Sequence[Sample],
-    validation: Sequence[Sample],
-    checkpoint: Path,
-    seed: int,
-    progress: Progress,
-) -> Metrics:
-    """Train, keeping the weights with the best validation AP in `checkpoint`. Returns their metrics."""
-    description, batch_size = learner.model.description, learner.recipe.batch_size
-    batches = endless_batches(training, description.config.resize, batch_size, seed)
-    schedule.validation_steps = len(validation) / batch_size / 3  # inference costs about a third of training
-    best, losses = None, []
-    while schedule.done < 1:
-        started = time.monotonic()
-        losses.append(learner.step(next(batches), schedule.learning_rate_factor))
-        schedule.advance(time.monotonic() - started)
-        progress("Training", schedule.done)
-        if schedule.validation_is_due:
-            started = time.monotonic()
-            with TorchBackend(learner.averaged, learner.device.type) as backend:
-                metrics = measure(backend, validation, description.classes, progress)
-            if best is None or metrics.ap >= best.ap:
-                best = metrics
-                save_checkpoint(learner.averaged, checkpoint)
-            log.info(
-                "epoch %5.1f   loss %.3f   validation AP %.3f   AP50 %.3f%s",
-                schedule.step / math.ceil(len(training) / batch_size),
-                sum(losses) / len(losses),
-                metrics.ap,
-                metrics.ap50,
-                "   saved" if best is metrics else "",
-            )
-            schedule.validated(time.monotonic() - started)
-            losses = []
-    assert best is not None
-    return best
+    def _save(self) -> float:
+        """Returns when the next is due."""
+        began, standing, schedule = time.monotonic(), self.standing, self.schedule
+        standing.step, standing.done, standing.last_validated = schedule.step, schedule.done, schedule.last_validated
+        standing.seconds = began - self.started
+        save_state(self.folder / LAST, self.learner, standing)
+        return time.monotonic() + max(SAVE_SECONDS, (time.monotonic() - began) / SAVING_SHARE)

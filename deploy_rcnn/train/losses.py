@@ -4,34 +4,47 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from deploy_rcnn.model.box_head import HeadOutputs
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.model.rpn import Proposals, RpnOutputs
 from deploy_rcnn.ops.boxes import UNIT_WEIGHTS, encode
+from deploy_rcnn.train.sparse_rpn import rpn_at
 from deploy_rcnn.train.targets import Samples, Truth, sample_anchors, sample_proposals
 
 SMOOTH_L1_BETA = 1 / 9
 
 
-def compute_losses(model: FasterRCNN, images: Tensor, image_sizes: Tensor, truth: Truth, box_samples: int) -> Tensor:
-    """[4]: objectness, proposal box, class and detection box."""
-    chosen: list[Samples] = []
+class Losses(nn.Module):
+    def __init__(self, model: FasterRCNN, box_samples: int) -> None:
+        super().__init__()
+        self.model, self.box_samples = model, box_samples
 
-    def sample(proposals: Proposals) -> Tensor:
-        chosen.append(sample_proposals(proposals, truth, box_samples))
-        return chosen[0].boxes
+    def forward(self, images: Tensor, image_sizes: Tensor, truth: Truth) -> Tensor:
+        """[4]: objectness, proposal box, class and detection box."""
+        model = self.model
+        pyramid = model.features(images, image_sizes)
+        sparse = model.description.config.rpn_convolutions == 1
+        with torch.set_grad_enabled(not sparse):
+            rpn = model.rpn(pyramid, images.shape[1:3], image_sizes)
+        torch.clear_autocast_cache()  # the weights that it has just cast have no gradient
+        anchors = sample_anchors(rpn.anchors.boxes, truth)
+        if sparse:
+            logits, deltas = rpn_at(model.rpn, pyramid, anchors.index)
+        else:
+            logits, deltas = (
+                rpn.objectness.gather(1, anchors.index),
+                rpn.deltas.take_along_dim(anchors.index[..., None], 1),
+            )
+        proposals = sample_proposals(rpn.proposals, truth, self.box_samples)
+        second = head_losses(
+            model.box_head(pyramid, proposals.boxes), proposals, model.description.config.delta_weights
+        )
+        return torch.stack([*rpn_losses(logits, deltas, anchors), *second])
 
-    outputs = model(images, image_sizes, sample)
-    first = rpn_losses(outputs.rpn, sample_anchors(outputs.rpn.anchors.boxes, truth))
-    return torch.stack([*first, *head_losses(outputs.head, chosen[0], model.description.config.delta_weights)])
 
-
-def rpn_losses(rpn: RpnOutputs, samples: Samples) -> tuple[Tensor, Tensor]:
-    logits = rpn.objectness.gather(1, samples.index).float()
-    objectness = F.binary_cross_entropy_with_logits(logits, samples.positive.float(), reduction="none")
-    deltas = rpn.deltas.take_along_dim(samples.index[..., None], 1)
+def rpn_losses(logits: Tensor, deltas: Tensor, samples: Samples) -> tuple[Tensor, Tensor]:
+    objectness = F.binary_cross_entropy_with_logits(logits.float(), samples.positive.float(), reduction="none")
     return _mean(objectness, samples), _box_loss(deltas, samples, UNIT_WEIGHTS)
 
 

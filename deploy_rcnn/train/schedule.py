@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 WARMUP = 0.03
 SLOW_STEPS = 2  # the first ones load kernels and allocate memory, and say nothing of the rest
+VALIDATING_SHARE = 0.04
 VALIDATIONS = (0.1, 0.3, 0.5, 0.7, 0.85)  # as shares of the run; there is one more at the end
 
 
@@ -44,5 +45,8 @@ class Schedule:
     def validation_is_due(self) -> bool:
         if self.done >= 1:
             return True
-        affordable = self.deadline - time.monotonic() > 5 * self.validation_seconds
+        # In a timed run, each validation must leave the steps nearly all of the time.
+        left, since = self.deadline - time.monotonic(), self.done - self.last_validated
+        affordable = left == math.inf or self.validation_seconds < VALIDATING_SHARE * since * left / (1 - self.done)
+        affordable = affordable and left > 5 * self.validation_seconds
         return affordable and any(self.last_validated < share <= self.done for share in VALIDATIONS)

@@ -2,20 +2,17 @@
 
 import logging
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from deploy_rcnn.config import MAX_ROWS, ModelConfig
 from deploy_rcnn.data import Dataset, Sample
-from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.preprocess import decoding_problems, spread
 
 log = logging.getLogger(__name__)
 
-VALIDATION_SHARE, MAX_HELD_OUT = 0.15, 1000
-DEFAULT_STEPS, MIN_EPOCHS, MAX_EPOCHS = 3000, 12, 100
+VALIDATION_SHARE, MAX_HELD_OUT, MAX_VALIDATED = 0.15, 1000, 2000
 
 
 def split(dataset: Dataset, seed: int) -> tuple[list[Sample], list[Sample]]:
@@ -30,26 +27,23 @@ def split(dataset: Dataset, seed: int) -> tuple[list[Sample], list[Sample]]:
     if len(labelled) < (1 if held.get("val") else 2):
         raise UserError(f"{dataset.path} needs at least two images with boxes: one to train on, one to validate on.")
     if held.get("val"):
-        return training, held["val"]
+        return training, _readable(spread(held["val"], MAX_VALIDATED))
     count = min(MAX_HELD_OUT, math.ceil(VALIDATION_SHARE * len(labelled)))
     order = np.random.default_rng(seed).permutation(len(labelled))
     validation = {labelled[index]: None for index in sorted(order[:count])}
     log.info("There is no validation split, so %d of the %d training images are held out.", count, len(training))
-    return [sample for sample in training if sample not in validation], list(validation)
+    return [sample for sample in training if sample not in validation], _readable(list(validation))
 
 
-def describe(config: ModelConfig, dataset: Dataset, training: list[Sample]) -> Description:
-    """The model to train: with room for half again the most crowded image's objects, and two proposals for each."""
-    room = min(MAX_ROWS // 2, 50 * math.ceil(1.5 * max(len(sample.boxes) for sample in training) / 50))
-    if room > config.max_detections:
-        config = config.adjusted(max_detections=room, proposals=max(config.proposals, 2 * room))
-        config = replace(config, proposals_per_level=min(MAX_ROWS, max(config.proposals_per_level, 4 * room)))
-    usual = config.resize.usual_input_size(sample.size for sample in training)
-    return Description(config, dataset.classes, dataset.category_ids, usual)
-
-
-def default_epochs(steps_per_epoch: int) -> int:
-    return min(MAX_EPOCHS, max(MIN_EPOCHS, round(DEFAULT_STEPS / steps_per_epoch)))
+def _readable(validation: list[Sample]) -> list[Sample]:
+    """A file that is cut short should not end the run at its first validation."""
+    kept = []
+    for sample, problem in zip(validation, decoding_problems(sample.image for sample in validation), strict=True):
+        if problem:
+            log.warning("%s It is left out of validation.", problem)
+        else:
+            kept.append(sample)
+    return kept
 
 
 def inherit(model: FasterRCNN, trained: FasterRCNN) -> None:

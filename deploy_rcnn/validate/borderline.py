@@ -11,7 +11,7 @@ from deploy_rcnn import contract
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.runtime.backend import Arrays
-from deploy_rcnn.validate.matching import BOX_TOLERANCE, SCORE_TOLERANCE, distances
+from deploy_rcnn.validate.matching import BOX_TOLERANCE, SCORE_TOLERANCE, distances, overlaps
 from rcnn_plugins import MAX_LOG_SCALE
 
 IOU_TOLERANCE = 1e-4
@@ -52,6 +52,5 @@ def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]
 
 
 def _iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    a, b = first[:, None], second[None]
-    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
-    return shared / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared).clip(1e-12)
+    shared, first_areas, second_areas = overlaps(first, second)
+    return shared / (first_areas + second_areas - shared).clip(1e-12)

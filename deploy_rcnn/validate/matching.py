@@ -1,6 +1,6 @@
 """Pairing two lists of boxes that may be in any order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,13 @@ def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     for corner in range(4):
         np.maximum(table, np.abs(first[:, None, corner] - second[None, :, corner]), out=table)
     return table
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The area [M, N] that each pair shares, and the boxes' own: [M, 1] and [1, N]."""
+    a, b = first[:, None], second[None]
+    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
+    return shared, (a[..., 2:] - a[..., :2]).prod(-1), (b[..., 2:] - b[..., :2]).prod(-1)
 
 
 def pair_up(table: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,3 +55,34 @@ def match(reference: Detections, candidate: Detections) -> Match:
     agreeing = int(((table[pairs] <= BOX_TOLERANCE) & (gaps[pairs] <= SCORE_TOLERANCE)).sum())
     differing = max(len(reference), len(candidate)) - agreeing
     return Match(agreeing, differing, float(table[pairs].max(initial=0)), float(gaps[pairs].max(initial=0)))
+
+
+@dataclass(frozen=True)
+class LooseMatch:
+    """The arrays have a value for each pair."""
+
+    box_errors: np.ndarray
+    sides: np.ndarray  # the longer one of the reference's box
+    score_errors: np.ndarray
+    clear: np.ndarray  # whether either scores above the floor
+    unpaired: int  # above the floor, on the side that has more
+
+
+def match_loosely(reference: Detections, candidate: Detections, near: float, floor: float) -> LooseMatch:
+    """Pair boxes of one class whose edges lie within the share `near` of their size."""
+    table, sides = distances(reference.boxes, candidate.boxes), (reference.boxes[:, 2:] - reference.boxes[:, :2]).max(1)
+    rows, columns = pair_up(table, (reference.labels[:, None] == candidate.labels) & (table <= near * sides[:, None]))
+    first, second = reference.scores[rows], candidate.scores[columns]
+    alone = np.delete(reference.scores, rows), np.delete(candidate.scores, columns)
+    unpaired = max(int((~(side <= floor)).sum()) for side in alone)  # NaN counts
+    clear = np.maximum(first, second) > floor
+    return LooseMatch(table[rows, columns], sides[rows].clip(1), np.abs(first - second), clear, unpaired)
+
+
+def in_classes(found: Detections, classes: tuple[str, ...]) -> Detections:
+    """A name that both sides have means the same class on both. A class that was renamed keeps its number."""
+    if found.classes == classes:
+        return found
+    numbers = {name: number for number, name in enumerate(classes)}
+    mapping = np.array([numbers.get(name, number) for number, name in enumerate(found.classes)], np.int32)
+    return replace(found, labels=mapping[found.labels], classes=classes)

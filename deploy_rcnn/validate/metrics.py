@@ -1,7 +1,7 @@
 """COCO average precision."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,11 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.progress import Progress, silent, tracked
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
+from deploy_rcnn.validate.threshold import Tally
 
 log = logging.getLogger(__name__)
+
+SIZES = ("small", "medium", "large")  # COCO's: up to 32 x 32 pixels, up to 96 x 96, and beyond
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,19 @@ class Metrics:
     per_class: dict[str, float]  # AP of each class that has labels
     images: int
     full_images: int  # those that reached the model's limit on detections
+    by_size: dict[str, float]  # AP of small, medium and large objects, where there are any
+    threshold: float  # the score with the best F1, over all classes at IoU 0.5
+    precision: float  # from that score up
+    recall: float
+    curve: list[tuple[float, float]]  # recall and precision, as the threshold falls
 
 
 def measure(
-    backend: Backend, samples: Sequence[Sample], classes: Sequence[str], progress: Progress = silent
+    backend: Backend,
+    samples: Sequence[Sample],
+    classes: Sequence[str],
+    progress: Progress = silent,
+    watch: Callable[[Sample, Detections], None] | None = None,
 ) -> Metrics:
     """Run a model on labelled images. Its classes are matched to the data's by name."""
     known = backend.description.classes
@@ -39,11 +51,15 @@ def measure(
     if unknown := [name for name in classes if name not in known]:
         log.warning("The model does not know these classes, which score 0: %s.", ", ".join(unknown))
     found = tracked(detect(backend, (sample.image for sample in samples)), len(samples), "Scoring", progress)
-    return average_precision(samples, found, classes, max(100, backend.description.config.max_detections))
+    return average_precision(samples, found, classes, max(100, backend.description.config.max_detections), watch)
 
 
 def average_precision(
-    samples: Sequence[Sample], results: Iterable[Detections], classes: Sequence[str], max_detections: int = 100
+    samples: Sequence[Sample],
+    results: Iterable[Detections],
+    classes: Sequence[str],
+    max_detections: int = 100,
+    watch: Callable[[Sample, Detections], None] | None = None,
 ) -> Metrics:
     from faster_coco_eval import COCO, COCOeval_faster
 
@@ -51,13 +67,16 @@ def average_precision(
         raise UserError("These images have no labelled box to score against. Choose another --split.")
     # Ids are our own and start at 1, since COCO's matching reads an id of 0 as "no match".
     category_ids = {name: number for number, name in enumerate(classes, start=1)}
-    truths, guesses, full = [], [], 0
+    truths, guesses, full, tally = [], [], 0, Tally()
     for image_id, (sample, found) in enumerate(zip(samples, results, strict=True), start=1):
         full += found.full
+        tally.add(sample, found, classes)
+        if watch:
+            watch(sample, found)
         for box, label, crowd, area in zip(_xywh(sample.boxes), sample.labels, sample.crowd, sample.areas, strict=True):
             fields = {"category_id": int(label) + 1, "iscrowd": int(crowd), "area": float(area)}
             truths.append({"image_id": image_id, "bbox": box, **fields})
-        for box, score, name in zip(_xywh(found.boxes), found.scores.tolist(), found.names, strict=True):
+        for box, score, name in zip(_xywh(found.boxes), found.scores.tolist(), found.names.tolist(), strict=True):
             if name in category_ids:
                 fields = {"category_id": category_ids[name], "score": score, "area": box[2] * box[3]}
                 guesses.append({"image_id": image_id, "bbox": box, **fields})
@@ -79,7 +98,11 @@ def average_precision(
     labelled = by_iou[0] >= 0
     per_class = {name: float(ap) for name, ap in zip(classes, by_iou.mean(0), strict=True) if ap >= 0}
     means = by_iou[:, labelled].mean(1).tolist()
-    return Metrics(float(np.mean(means)), means[0], means[5], per_class, len(samples), full)
+    sizes = zip(SIZES, np.moveaxis(evaluator.eval["precision"][..., 1:, -1], -1, 0), strict=True)
+    by_size = {name: float(table[table >= 0].mean()) for name, table in sizes if (table >= 0).any()}
+    return Metrics(
+        float(np.mean(means)), means[0], means[5], per_class, len(samples), full, by_size, *tally.best(), tally.curve()
+    )
 
 
 def _xywh(boxes: np.ndarray) -> list[list[float]]:

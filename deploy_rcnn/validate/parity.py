@@ -1,10 +1,10 @@
 """Do two forms of a model find the same objects? And if not, where do they part?"""
 
 import logging
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +15,47 @@ from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.preprocess import ImageSource, Prepared, prepare
-from deploy_rcnn.progress import Progress, silent, tracked
+from deploy_rcnn.progress import Progress, silent, step, tracked
 from deploy_rcnn.runtime.backend import Backend
-from deploy_rcnn.runtime.pipeline import infer, unpack
+from deploy_rcnn.runtime.pipeline import infer, prepare_for, unpack
 from deploy_rcnn.validate.borderline import could_follow
-from deploy_rcnn.validate.matching import Match, match
-from deploy_rcnn.validate.stages import BORDERLINE_SHARE, StageError, compare_stages
+from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.diagnosis import Diagnosis, diagnose
+from deploy_rcnn.validate.matching import in_classes, match, match_loosely
+from deploy_rcnn.validate.stages import compare_stages
+from deploy_rcnn.validate.tolerances import TOLERANCES, coarser
 
 log = logging.getLogger(__name__)
+
+LOOSELY_NEAR = 0.2
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    image: Prepared
+    candidates_own: Prepared | None = None  # where its resize rule gives other pixels
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Both sides' detections, in the pixels of `case.image`."""
+
+    case: Case
+    reference: Detections
+    candidate: Detections
+    differing: int
+    error: float
+
+
+Watcher = Callable[[Outcome], None]
 
 
 class Contender:
     """One side of a comparison. Its stages are opened only when needed, since for an engine that is a second build."""
 
-    def __init__(self, path: Path, open_backend: Callable[[bool], Backend]) -> None:
-        self.path, self._open = path, open_backend
+    def __init__(self, path: Path, open_backend: Callable[[bool], Backend], cheap_stages: bool = True) -> None:
+        self.path, self._open, self.cheap_stages = path, open_backend, cheap_stages
         self._backends: dict[bool, Backend] = {}
 
     def backend(self, stages: bool = False) -> Backend:
@@ -45,88 +71,81 @@ class Contender:
             self._backends.popitem()[1].close()
 
 
-@dataclass
-class Comparison:
-    reference: Path
-    candidate: Path
-    verdict: str = "inconclusive"  # or "pass", or "fail"
-    images: int = 0
-    agreeing: int = 0  # detections
-    borderline: int = 0  # that differ by a close call
-    differing: int = 0
-    box_error: float = 0.0  # the largest, in pixels of the network's input, on images with no close call
-    score_error: float = 0.0
-    image: str | None = None  # the one that `stages` come from: the first that differs, if any does
-    stage: str | None = None  # the first that parts
-    stages: list[StageError] = field(default_factory=list)
-    settings: list[str] = field(default_factory=list)  # those in which the two differ
-
-    @property
-    def summary(self) -> str:
-        total = self.agreeing + self.borderline + self.differing
-        errors = f"{self.box_error:.2g} px and {self.score_error:.2g} in score"
-        if self.verdict == "pass":
-            excused = f" ({self.borderline} more borderline)" if self.borderline else ""
-            return f"{self.agreeing} detections on {self.images} images agree to {errors}{excused}."
-        if self.verdict == "inconclusive":
-            return f"Neither model clearly finds anything in {self.images} images. Give --data with objects in it."
-        if not self.differing:
-            return f"{self.borderline} of {total} detections are borderline, and only {BORDERLINE_SHARE:.0%} may be."
-        place = f" They first part at: {self.stage}, on {self.image}." if self.stage else ""
-        settings = f" Their settings differ: {'; '.join(self.settings)}." if self.settings else ""
-        return f"{self.differing} of {total} detections on {self.images} images differ.{place}{settings}"
-
-    def add(self, result: Match, borderline: bool) -> None:
-        self.images += 1
-        self.agreeing += result.agreeing
-        if borderline:
-            self.borderline += result.differing
-        else:
-            self.differing += result.differing
-            self.box_error = max(self.box_error, result.box_error)
-            self.score_error = max(self.score_error, result.score_error)
-
-
 def compare(
     reference: Contender,
     candidate: Contender,
     images: Sequence[ImageSource],
     read_stages: bool = False,
     progress: Progress = silent,
+    watch: Watcher | None = None,
 ) -> Comparison:
     """Give both the same padded pixels, and match what they find. `read_stages` reports the stages even on a pass."""
     with closing(reference), closing(candidate):
-        expected, actual = reference.backend().description, candidate.backend().description
-        result = Comparison(reference.path, candidate.path, settings=_differences(expected, actual))
-        resize, sizes = _shared_input(reference, candidate)
-        prepared = prefetch(partial(prepare, resize=resize, input_sizes=sizes), images)
-        for source, image in zip(images, tracked(prepared, len(images), "Comparing", progress), strict=True):
-            name = str(source) if isinstance(source, str | Path) else f"image {result.images + 1}"
-            if read_stages and not result.images:
-                result.image, result.stages = name, _stage_errors(reference, candidate, image)
-            found = reference.detect(image), _in_classes(candidate.detect(image), expected.classes)
-            matched = match(*found)
-            borderline = False
-            if matched.differing and not result.differing:  # after one fault, the verdict needs no more evidence
-                borderline = _judge(reference, candidate, image, found, name, result)
-            result.add(matched, borderline)
+        cases = tracked(shared_cases(reference, candidate, images), len(images), "Comparing", progress)
+        return compare_cases(reference, candidate, cases, read_stages, progress, watch)
 
-    if result.differing or result.borderline > max(1, BORDERLINE_SHARE * (result.agreeing + result.borderline)):
-        result.verdict = "fail"
-    elif result.agreeing:
-        result.verdict = "pass"
+
+def compare_cases(
+    reference: Contender,
+    candidate: Contender,
+    cases: Iterable[Case],
+    read_stages: bool,
+    progress: Progress,
+    watch: Watcher | None,
+) -> Comparison:
+    expected, actual = reference.backend().description, candidate.backend().description
+    precision = coarser(expected.precision, actual.precision)
+    result = Comparison(reference.path, candidate.path, precision, settings=_differences(expected, actual))
+    box_errors, score_errors, telling = array("f"), array("f"), None
+    for case in cases:
+        own = case.candidates_own or case.image
+        first, second = reference.detect(case.image), in_classes(candidate.detect(own), expected.classes)
+        if case.candidates_own:
+            second = replace(second, boxes=case.image.to_network(own.to_original(second.boxes)))
+        if precision == "fp32":
+            matched = match(first, second)
+            # After one fault, the verdict needs no more evidence.
+            in_doubt = matched.differing and not result.differing and not case.candidates_own
+            borderline = bool(in_doubt) and _is_close_call(reference, candidate, case.image, (first, second))
+            result.add(matched, borderline)
+            outcome = Outcome(case, first, second, 0 if borderline else matched.differing, matched.box_error)
+        else:
+            cuts = (found.scores[-1] if found.full else expected.config.score_threshold for found in (first, second))
+            loose = match_loosely(first, second, LOOSELY_NEAR, max(cuts) + TOLERANCES[precision].margin)
+            shares = (loose.box_errors / loose.sides)[loose.clear]
+            box_errors.extend(shares)
+            score_errors.extend(loose.score_errors[loose.clear])
+            result.agreeing, result.differing = len(box_errors), result.differing + loose.unpaired
+            outcome = Outcome(case, first, second, loose.unpaired, float(shares.sum()))
+        result.images += 1
+        if telling is None or (outcome.differing, outcome.error) > (telling.differing, telling.error):
+            telling = outcome
+        if watch:
+            watch(outcome)
+    if box_errors:
+        result.box_error, result.score_error = float(np.median(box_errors)), float(np.median(score_errors))
+    result.decide()
+
+    failed = result.verdict == "fail" and (result.differing > 0 or precision != "fp32")
+    # Loose tolerances could hide a faulty op, so below FP32 the ops are also tried one by one.
+    to_be_sure = precision != "fp32" and result.verdict == "pass" and reference.cheap_stages and candidate.cheap_stages
+    if telling and failed and telling.case.candidates_own:
+        result.take(Diagnosis(stage="input", cause="resizing"), telling.case.name)
+    elif telling and (failed or read_stages or to_be_sure):
+        try:
+            with step("Reading the stages", progress):
+                sides = reference.backend(stages=True), candidate.backend(stages=True)
+                result.take(diagnose(*sides, telling.case.image, precision, failed), telling.case.name)
+        except UserError as error:
+            if read_stages:
+                raise
+            log.warning("The stages cannot be read. %s", error)
     return result
 
 
-def _judge(
-    reference: Contender,
-    candidate: Contender,
-    image: Prepared,
-    found: tuple[Detections, Detections],
-    name: str,
-    result: Comparison,
+def _is_close_call(
+    reference: Contender, candidate: Contender, image: Prepared, found: tuple[Detections, Detections]
 ) -> bool:
-    """Whether an image's differences are close calls. If they are not, `result` is told where they begin."""
     config, size = reference.backend().description.config, image.pixels.shape[:2]
     try:
         first = infer(reference.backend(stages=True), [image])
@@ -136,22 +155,34 @@ def _judge(
     except UserError as error:
         log.warning("The stages cannot be read. %s", error)
         return False
-    errors = compare_stages(first, second, config)
-    parted = next((error.stage for error in errors if not error.agrees), None)
+    # Or the close call was among the proposals.
+    errors, sides = compare_stages(first, second, config), zip(found, (first, second), strict=True)
     flipped = any(error.error for error in errors if error.stage == "proposals")
-    sides = zip(found, (first, second), strict=True)
-    if flipped and not parted and all(could_follow(side, own, config, size) for side, own in sides):
-        return True  # the close call was among the proposals
-    result.image, result.stage, result.stages = name, parted or "detections", errors
-    return False
+    return flipped and all(x.agrees for x in errors) and all(could_follow(x, own, config, size) for x, own in sides)
 
 
-def _stage_errors(reference: Contender, candidate: Contender, image: Prepared) -> list[StageError]:
-    first, second = (infer(side.backend(stages=True), [image]) for side in (reference, candidate))
-    return compare_stages(first, second, reference.backend().description.config)
+def shared_cases(reference: Contender, candidate: Contender, images: Sequence[ImageSource]) -> Iterator[Case]:
+    resize, sizes = shared_input(reference, candidate)
+    expected, actual = (side.backend().description.config.resize for side in (reference, candidate))
+
+    def make(numbered: tuple[int, ImageSource]) -> Case:
+        number, source = numbered
+        name = str(source) if isinstance(source, str | Path) else f"image {number}"
+        if _rules_differ(expected, actual):
+            first, second = (prepare_for(side.backend(), source) for side in (reference, candidate))
+            if not np.array_equal(first.pixels, second.pixels):
+                return Case(name, first, second)
+        return Case(name, prepare(source, resize, sizes))
+
+    return prefetch(make, enumerate(images, start=1))
 
 
-def _shared_input(reference: Contender, candidate: Contender) -> tuple[Resize, tuple[Size, ...]]:
+def _rules_differ(first: Resize, second: Resize) -> bool:
+    """A fixed size is asked for on purpose, and then serves both sides."""
+    return first != second and not first.fixed and not second.fixed
+
+
+def shared_input(reference: Contender, candidate: Contender) -> tuple[Resize, tuple[Size, ...]]:
     """The resize rule and input sizes that suit both: those of the stricter side."""
     sides = (candidate.backend(), reference.backend())
     strict = [side for side in sides if side.input_sizes]
@@ -159,7 +190,7 @@ def _shared_input(reference: Contender, candidate: Contender) -> tuple[Resize, t
         return sides[0].description.config.resize, ()
     sizes = set.intersection(*(set(side.input_sizes) for side in strict))
     resize = min(strict, key=lambda side: len(side.input_sizes)).description.config.resize
-    if not resize.covering_sizes <= sizes:
+    if not all(any(h >= height and w >= width for h, w in sizes) for height, width in resize.covering_sizes):
         raise UserError(
             f"{reference.path} takes inputs of {list(sides[1].input_sizes)} and {candidate.path} of "
             f"{list(sides[0].input_sizes)}, so they cannot see the same pixels. Compare each with the checkpoint."
@@ -167,19 +198,11 @@ def _shared_input(reference: Contender, candidate: Contender) -> tuple[Resize, t
     return resize, tuple(sorted(sizes))
 
 
-def _in_classes(found: Detections, classes: tuple[str, ...]) -> Detections:
-    """A name that both sides have means the same class on both. A class that was renamed keeps its number."""
-    if found.classes == classes:
-        return found
-    numbers = {name: number for number, name in enumerate(classes)}
-    mapping = np.array([numbers.get(name, number) for number, name in enumerate(found.classes)], np.int32)
-    return replace(found, labels=mapping[found.labels], classes=classes)
-
-
 def _differences(first: Description, second: Description) -> list[str]:
     pairs = {
         item.name: (getattr(first.config, item.name), getattr(second.config, item.name))
         for item in fields(first.config)
+        if item.name != "resize" or _rules_differ(first.config.resize, second.config.resize)
     }
-    listed = [f"{name} {a} against {b}" for name, (a, b) in pairs.items() if a != b and name != "resize"]
+    listed = [f"{name} {a} against {b}" for name, (a, b) in pairs.items() if a != b]
     return listed + ["class names"] * (first.classes != second.classes)

@@ -14,11 +14,13 @@ import numpy as np
 from deploy_rcnn.data import Dataset, Sample
 from deploy_rcnn.data.coco_results import Result
 from deploy_rcnn.description import Description
+from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.progress import Progress, tracked
 from deploy_rcnn.runtime.pipeline import detect
-from deploy_rcnn.validate.matching import NEAR, distances, pair_up
-from deploy_rcnn.validate.parity import Comparison, Contender
+from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.matching import NEAR, match_loosely
+from deploy_rcnn.validate.parity import Contender
 
 MEDIAN_BOX_TOLERANCE = 0.25  # pixels of the network's input
 MEDIAN_SCORE_TOLERANCE = 0.005
@@ -55,14 +57,13 @@ def compare_recorded(
         results = tracked(detect(backend, (sample.image for sample in recorded)), len(recorded), "Comparing", progress)
         for (sample, rows), found in zip(recorded.items(), results, strict=True):
             boxes, scores = np.array([row.bbox for row in rows]), np.array([row.score for row in rows])
-            table = distances(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), found.boxes)
-            same_class = np.array([labels[row.category_id] for row in rows])[:, None] == found.labels
-            theirs, ours = pair_up(table, same_class & (table <= NEAR * boxes[:, 2:].max(1, keepdims=True)))
-            box_errors += list(table[theirs, ours] * config.resize.resized(sample.size)[0] / sample.size[0])
-            score_errors += list(np.abs(scores[theirs] - found.scores[ours]))
+            boxes[:, 2:] += boxes[:, :2]
+            theirs = Detections(boxes, scores, np.array([labels[row.category_id] for row in rows]), found.classes)
             floor = SCORE_MARGIN + max(lowest, found.scores[-1] if found.full else config.score_threshold)
-            alone = np.delete(scores, theirs), np.delete(found.scores, ours)
-            result.differing += max(int((side > floor).sum()) for side in alone)
+            paired = match_loosely(theirs, found, NEAR, floor)
+            box_errors += list(paired.box_errors * config.resize.resized(sample.size)[0] / sample.size[0])
+            score_errors += list(paired.score_errors)
+            result.differing += paired.unpaired
 
     result.agreeing = len(box_errors)
     if result.agreeing:

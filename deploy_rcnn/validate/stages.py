@@ -8,19 +8,11 @@ import numpy as np
 from deploy_rcnn import contract
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.runtime.backend import Arrays
+from deploy_rcnn.validate.layers import rms_error
 from deploy_rcnn.validate.matching import BOX_TOLERANCE, distances, pair_up
+from deploy_rcnn.validate.tolerances import BORDERLINE_SHARE, TOLERANCES
 
-BORDERLINE_SHARE = 0.02
-
-# For proposals, the share without a partner. For the rest, the largest difference over the largest value. Crops and
-# head outputs get more room, since they start from proposals that already differ a little.
-TOLERANCES = {
-    "pyramid": 1e-4,
-    "objectness and deltas": 1e-4,
-    "proposals": BORDERLINE_SHARE,
-    "crops": 1e-3,
-    "head outputs": 1e-3,
-}
+DENSE_STAGES = ("pyramid", "objectness and deltas", "head outputs")
 
 
 @dataclass(frozen=True)
@@ -34,35 +26,51 @@ class StageError:
         return self.error <= self.tolerance
 
 
-def compare_stages(reference: Arrays, candidate: Arrays, config: ModelConfig) -> list[StageError]:
-    """Each stage's error, in order. After the proposals, only rows that both sides have are compared."""
-    first, second = (x[contract.PROPOSALS][0, : x[contract.PROPOSAL_COUNT].item()] for x in (reference, candidate))
+def real_proposals(stages: Arrays) -> np.ndarray:
+    return stages[contract.PROPOSALS][0, : stages[contract.PROPOSAL_COUNT].item()]
+
+
+def levels_of(boxes: np.ndarray, config: ModelConfig) -> np.ndarray:
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    return np.searchsorted(np.array(config.level_areas, np.float32), areas, "right") - 1
+
+
+def compare_stages(
+    reference: Arrays, candidate: Arrays, config: ModelConfig, precision: str = "fp32", fed: bool = False
+) -> list[StageError]:
+    """The error of each stage that the reference shows, in order.
+
+    `fed` says that each of the candidate's stages started from the reference's tensors. If not, only the rows of
+    proposals that both sides have are compared after them.
+    """
+    first, second, allowed = real_proposals(reference), real_proposals(candidate), TOLERANCES[precision]
     table = distances(first, second)
-    same_level = _levels(first, config)[:, None] == _levels(second, config)
-    rows = pair_up(table, (table <= BOX_TOLERANCE) & same_level)
-    most = max(len(first), len(second), 1)
+    pairs = pair_up(table, (table <= BOX_TOLERANCE) & (levels_of(first, config)[:, None] == levels_of(second, config)))
+    rows, most = (np.arange(len(first)),) * 2 if fed else pairs, max(len(first), len(second), 1)
+    # The box head gets the room of the crops, since left to itself it starts from proposals that differ a little.
+    tolerances = {"crops": allowed.crops, "head outputs": max(allowed.dense, allowed.crops)}
+    measure = _largest_error if precision == "fp32" else rms_error
 
     errors = []
     for stage, names in contract.stage_tensors(len(config.anchor_sizes)).items():
-        tolerance = TOLERANCES[stage]
+        tolerance = tolerances.get(stage, allowed.dense)
+        if not set(names) <= set(reference):
+            continue
         if stage == "proposals":
-            error = (max(len(first), len(second)) - len(rows[0])) / most
-            tolerance = max(tolerance, min(1 / most, 0.1))  # one flip, where there are few
+            error = (max(len(first), len(second)) - len(pairs[0])) / most
+            tolerance = max(BORDERLINE_SHARE, min(1 / most, 0.1))  # one flip, where there are few
         elif not set(names) <= set(candidate):
             error = math.inf
-        elif stage in ("crops", "head outputs"):
-            error = max(_relative_error(reference[n][0, rows[0]], candidate[n][0, rows[1]]) for n in names)
+        elif stage in tolerances:
+            error = max(measure(reference[n][0, rows[0]], candidate[n][0, rows[1]]) for n in names)
         else:
-            error = max(_relative_error(reference[name], candidate[name]) for name in names)
+            error = max(measure(reference[name], candidate[name]) for name in names)
         errors.append(StageError(stage, error, tolerance))
     return errors
 
 
-def _levels(boxes: np.ndarray, config: ModelConfig) -> np.ndarray:
-    return np.searchsorted(np.array(config.level_areas, np.float32), (boxes[:, 2:] - boxes[:, :2]).prod(1), "right")
-
-
-def _relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
+def _largest_error(reference: np.ndarray, candidate: np.ndarray) -> float:
+    """The largest difference, over the largest value."""
     if reference.shape != candidate.shape or not (np.isfinite(reference).all() and np.isfinite(candidate).all()):
         return math.inf
     return float(np.abs(reference - candidate).max(initial=0) / np.abs(reference).max(initial=1e-12))

@@ -5,27 +5,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from deploy_rcnn.data import find_unlabelled, read_dataset
+from deploy_rcnn.data import Dataset, NoAnnotations, find_unlabelled, read_dataset
 from deploy_rcnn.data.coco_results import read_results
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.errors import UserError, require_torch
-from deploy_rcnn.files import PathLike, optional_path
+from deploy_rcnn.files import PathLike, check_output, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, FOREIGN, check_hints, kind_of
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.pipeline import infer, prepare_for
-from deploy_rcnn.validate.parity import Comparison, Contender, compare
+from deploy_rcnn.validate import saved
+from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.parity import Contender, compare
 from deploy_rcnn.validate.recorded import compare_recorded
+from deploy_rcnn.validate.report import Findings, render
+from deploy_rcnn.workflows.diagnosing import machine
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Parity:
-    verdict: str  # the worst among the comparisons
+    verdict: str  # the worst among the comparisons; "saved" if there are none
     comparisons: list[Comparison]
     import_verified: bool | None = None  # None if no model was trained in another framework
 
@@ -33,9 +38,11 @@ class Parity:
 def parity(
     reference: PathLike,
     *candidates: PathLike,
-    data: PathLike | Sequence[ImageSource],
+    data: PathLike | Sequence[ImageSource] | None = None,
     images: PathLike | None = None,
     stages: bool = False,
+    report: PathLike | None = None,
+    save: PathLike | None = None,
     device: str | None = None,
     hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
@@ -43,38 +50,56 @@ def parity(
     """Compare each candidate with the reference.
 
     Args:
-        reference: a model, or a COCO results file. torchvision's weights run in torchvision's own model.
-        data: a data set, a folder of images, or a list of images.
+        reference: a model, a file from `save`, or a COCO results file. torchvision's weights run in its own model.
+        data: a data set, a folder of images, or a list of images. A file from `save` brings its own.
         stages: report each stage's error even on a pass.
+        report: an HTML page to write.
+        save: a .npz file to store the reference's inputs and outputs in. It needs no candidate.
         device: for checkpoints and ONNX files. An engine always takes the GPU.
     """
-    if not candidates:
-        raise UserError("Parity needs a candidate to compare with the reference.")
     first, paths = Path(reference), list(map(Path, candidates))
-    recorded = first.suffix.lower() == ".json"
-    check_hints(hints, *paths, *[first] * (not recorded))
-    origins, real_framework = set(), recorded
+    is_recorded, is_saved = (first.suffix.lower() == suffix for suffix in (".json", saved.SUFFIX))
+    _check_request(first, paths, data, optional_path(report), optional_path(save))
+    check_hints(hints, *paths, *[first] * (not is_recorded and not is_saved))
+    origins, real_framework = set(), is_recorded
 
     def open_ours(path: Path, stages: bool) -> Backend:
         backend = open_backend(path, None if kind_of(path) == ENGINE else device, stages, hints)
         origins.add(backend.description.imported_from)
         return backend
 
-    others = [Contender(path, partial(open_ours, path)) for path in paths]
-    if recorded:
-        if not isinstance(data, PathLike):
-            raise UserError(f"{first} refers to images by id, so it needs the data set that it was made for.")
-        dataset = read_dataset(Path(data), optional_path(images))
+    def contender(path: Path) -> Contender:
+        return Contender(path, partial(open_ours, path), cheap_stages=kind_of(path) != ENGINE)
+
+    others, place = list(map(contender, paths)), Path(data) if isinstance(data, PathLike) else None
+    labels = _labels(place, optional_path(images)) if report and place and not is_recorded else None
+    watchers = [Findings(labels) for _ in others]
+    watched = list(zip(others, watchers if report else [None] * len(others), strict=True))
+    if is_saved:
+        comparisons = [saved.compare_saved(first, other, stages, progress, watch) for other, watch in watched]
+    elif is_recorded:
+        assert place
+        dataset = read_dataset(place, optional_path(images))
         results = read_results(first, dataset)
         comparisons = [compare_recorded(first, results, dataset, other, progress) for other in others]
     else:
-        sources = find_unlabelled(Path(data), optional_path(images)) if isinstance(data, PathLike) else data
+        sources: Any = find_unlabelled(place, optional_path(images)) if place else data
         open_theirs = _real_torchvision(first, hints)
         real_framework = open_theirs is not None
-        expected = Contender(first, open_theirs or partial(open_ours, first))
-        comparisons = [compare(expected, other, sources, stages, progress) for other in others]
+        expected = Contender(first, open_theirs) if open_theirs else contender(first)
+        if save:
+            count = saved.save_reference(Path(save), expected, [*others, expected][0], sources, progress)
+            log.info("Saved the reference's outputs on %d images in %s.", count, save)
+        comparisons = [
+            compare(expected, other, sources, stages or bool(report and other.cheap_stages), progress, watch)
+            for other, watch in watched
+        ]
+    if not comparisons:
+        return Parity("saved", [])
 
     verdict = min((comparison.verdict for comparison in comparisons), key=("fail", "inconclusive", "pass").index)
+    if report:
+        write_files({Path(report): render(verdict, list(zip(comparisons, watchers, strict=True)), machine())})
     framework = next(filter(None, origins), None)
     if framework and not real_framework:
         log.warning(
@@ -85,6 +110,34 @@ def parity(
             framework,
         )
     return Parity(verdict, comparisons, real_framework and verdict == "pass" if framework else None)
+
+
+def _check_request(
+    reference: Path, candidates: list[Path], data: object, report: Path | None, save: Path | None
+) -> None:
+    kind = reference.suffix.lower()
+    if not candidates and (report or not save):
+        raise UserError("Parity needs a candidate to compare with the reference.")
+    if (data is None) != (kind == saved.SUFFIX):
+        raise UserError(
+            f"{reference} holds its own images: leave out --data." if data else "Parity needs images: give --data."
+        )
+    if kind == ".json" and not isinstance(data, PathLike):
+        raise UserError(f"{reference} refers to images by id, so it needs the data set that it was made for.")
+    if save and kind in (".json", saved.SUFFIX):
+        raise UserError(f"--save needs a model as the reference, and {reference} is none.")
+    for path, suffix in ((report, ".html"), (save, saved.SUFFIX)):
+        if path:
+            check_output(path, suffix)
+
+
+def _labels(data: Path, images: Path | None) -> Dataset | None:
+    try:
+        return read_dataset(data, images)
+    except UserError as error:
+        if not isinstance(error, NoAnnotations):
+            log.warning("The report has no AP. %s", error)
+        return None
 
 
 def _real_torchvision(path: Path, hints: ImportHints) -> Callable[[bool], Backend] | None:

@@ -2,10 +2,12 @@
 
 import importlib
 import platform
+import sys
 from dataclasses import dataclass
 from importlib.metadata import version
 
 from deploy_rcnn.runtime.cuda import find_gpu
+from deploy_rcnn.validate.benchmark import hardware_name
 
 _PACKAGES = {
     "torch": ("training, export, and running checkpoints", "pip install torch"),
@@ -43,6 +45,17 @@ def doctor() -> list[Part]:
         ),
         *(_package(name, allows, install) for name, (allows, install) in _PACKAGES.items()),
     ]
+
+
+def machine() -> dict[str, str]:
+    """The hardware, and the versions of the packages that this process has used."""
+    gpu, used = find_gpu(), [name for name in _PACKAGES if sys.modules.get(name)]
+    return {
+        "hardware": hardware_name(str(gpu) if gpu else None),
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "deploy-rcnn": version("deploy-rcnn"),
+        **{name: str(sys.modules[name].__version__) for name in used},
+    }
 
 
 def _package(name: str, allows: str, install: str) -> Part:

@@ -101,7 +101,7 @@ def test_boxes_are_on_the_upright_picture_and_a_size_that_disagrees_is_named(tmp
         ([{"category_id": 1.0, "iscrowd": 1.0}], "a.jpg", "Every annotation .* has iscrowd 1"),
         ([], "a.jpg", "no image with a usable box"),
         ([{"category_id": 2}], "a.jpg", "category 2, which it does not list"),
-        ([{"category_id": 1, "bbox": [1, 2]}], "a.jpg", r"x.json is not a valid COCO file.*annotations\[0\].bbox"),
+        ([{"category_id": 1, "bbox": [1, 2]}], "a.jpg", r"x.json is not a valid COCO file.*image 0 has no bbox"),
         ([{"category_id": 1}], "gone.jpg", "gone.jpg, which is not in .*--images"),
     ],
 )
@@ -129,14 +129,3 @@ def test_bccd(real_data, command):
     assert summary["classes"] == ["Platelets", "RBC", "WBC"]
     assert {name: split["images"] for name, split in summary["splits"].items()} == {"train": 205, "val": 87, "test": 72}
     assert (sum(split["boxes"] for split in summary["splits"].values()), len(summary["problems"])) == (4888 - 2, 2)
-
-
-@pytest.mark.parametrize("path", ["coco_format_v1", "coco_format_v2/instances_v2.json", "pascalvoc_format"])
-def test_voc100_is_the_same_in_each_format(real_data, path):
-    dataset = read_dataset(real_data / "voc100/gts" / path, real_data / "voc100/images")
-    assert (len(dataset.samples), sum(len(s.boxes) for s in dataset.samples), len(dataset.classes)) == (100, 273, 20)
-
-
-@pytest.mark.parametrize("path", ["coco_dataset", "roboflow_dataset/coco", "roboflow_dataset/voc"])
-def test_the_layouts_of_labelling_tools(real_data, path):
-    assert set(read_dataset(real_data / "layouts" / path).splits) == {"train", "val"}

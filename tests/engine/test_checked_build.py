@@ -2,19 +2,22 @@ import hashlib
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import onnx
 import pytest
 
-from deploy_rcnn import workflows
+from deploy_rcnn import Detector, UserError, workflows
 from deploy_rcnn.description import Description
 from deploy_rcnn.engine import toolchain as toolchains
-from deploy_rcnn.engine.plan import BuildFailed
+from deploy_rcnn.engine.plan import BuildFailed, timing_cache_path
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.presets import PRESETS
+from deploy_rcnn.runtime.cuda import Gpu
 from tests.support.models import change_weight, changed_onnx
-from tests.support.pictures import picture
+from tests.support.pictures import assert_same, picture
 
 
 def damage(model):
@@ -111,3 +114,50 @@ def test_every_preset_exports_agrees_and_builds(toolchain, tmp_path, preset):
     built = workflows.build(exported, tmp_path / "m.engine")
     assert built.path.stat().st_size > exported.stat().st_size / 2
     assert preset != "r50-fpn" or built.input_sizes == ((800, 1344), (1344, 800))
+
+
+def test_a_real_engine_builds_for_ranges_and_for_another_gpu_and_reports_its_progress(trained, toolchain, tmp_path):
+    shares, ranges = [], {"size": ((96, 96), (160, 256)), "batch": (1, 4), "for_gpu": 8.9}
+    workflows.build(
+        trained.onnx, tmp_path / "m.engine", progress=lambda task, x: "Building" in task and shares.append(x), **ranges
+    )
+    described = json.loads((tmp_path / "m.engine.json").read_text())
+    assert [described[key] for key in ("min_batch", "batch", "min_size")] == [1, 4, [96, 96]]
+    assert described["input_sizes"] == [[160, 256], [224, 128]]  # an upright image is still not shrunk
+    assert len(set(shares)) > 3
+    assert toolchain.gpu or (shares == sorted(shares) and described["for_gpu"] == 89)
+
+
+def test_within_its_ranges_an_engine_pads_no_more_than_the_checkpoint(trained, stand_in, tmp_path, command):
+    result = command("build", trained.onnx, "-o", tmp_path / "m.engine", "--size", "96x96-224x224", "--batch", "1-3")
+    assert "batch 1 to 3, input 96x96 to 224x224" in result.out
+    assert stand_in.profiles == [{"images": ((1, 96, 96, 3), (3, 224, 224, 3)), "image_sizes": ((1, 2), (3, 2))}]
+    images = [picture(size, seed) for seed, size in enumerate([(240, 320)] * 4 + [(240, 240), (300, 240), (240, 320)])]
+    with Detector(tmp_path / "m.engine") as engine:
+        for pair in zip(Detector(trained.onnx, "cpu")(images), engine(images), strict=True):
+            assert_same(*pair)
+        assert set(engine._backend._feeder.programs) == {(3, 128, 192), (1, 128, 192), (1, 128, 128), (1, 160, 128)}
+
+
+@pytest.mark.parametrize(
+    ("library", "here", "there", "later", "message"),
+    [
+        ("tensorrt", 90, 8.6, True, None),
+        ("tensorrt", 75, 8.6, False, "both have compute capability 8.0"),
+        ("tensorrt", 90, 8.7, False, "never for a Jetson"),
+        ("tensorrt_rtx", 89, 12.0, False, None),
+        ("tensorrt_rtx", 89, 9.0, False, "builds for compute capability 8.0"),
+        ("tensorrt_rtx", 89, None, True, "needs full TensorRT"),
+    ],
+)
+def test_only_the_portability_that_a_library_offers_is_taken(library, here, there, later, message):
+    toolchain = toolchains.Toolchain(library, "11.4", Gpu("some", here))
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        assert toolchain.aimed_at(there, later).runs_here == (library == "tensorrt")
+
+
+def test_each_gpu_and_version_has_a_timing_cache_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    kinds = [("tensorrt", version, Gpu(name, 90)) for version in ("10.9", "11.4") for name in ("H100 80/GB", "H200")]
+    paths = {Path(timing_cache_path(toolchains.Toolchain(*kind))) for kind in kinds}
+    assert (len(paths), {path.parent for path in paths}) == (4, {tmp_path / "deploy-rcnn"})

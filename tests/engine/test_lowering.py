@@ -71,5 +71,4 @@ def hard_nodes():
 
 @pytest.mark.parametrize("name", hard_nodes())
 def test_tensorrt_builds_what_its_own_layers_refuse(toolchain, name):
-    model, feeds = one_node_model(*hard_nodes()[name])
-    assert len(compile_graph(model, PLUGIN_FREE, toolchain, [{name: x.shape for name, x in feeds.items()}])) > 1000
+    assert len(compile_graph(one_node_model(*hard_nodes()[name])[0], PLUGIN_FREE, toolchain)) > 1000

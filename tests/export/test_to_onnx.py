@@ -39,6 +39,7 @@ def test_the_file_keeps_the_graph_contract(trained):
     assert ours == {"SelectProposals": 1, "BatchedNms": 2, "MultiLevelRoiAlign": 1}
     assert {function.name for function in model.functions} == set(ours)
     assert json.loads(model.metadata_props[0].value)["classes"] == ["circle", "square", "triangle"]
+    assert b"Scatter" not in trained.onnx.read_bytes()
     assert b"faster_rcnn.py" not in trained.onnx.read_bytes()
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from deploy_rcnn.config import TORCHVISION_MOBILENET
-from deploy_rcnn.model.backbone import make_backbone
+from deploy_rcnn.model.backbone import make_backbone, prepare_fine_tuning
 from deploy_rcnn.model.fusion import FusedConvolution, fused
 from deploy_rcnn.presets import PRESETS
 from tools.liven import liven
@@ -29,6 +29,7 @@ def test_a_fused_backbone_has_no_norms_and_the_same_maps_and_gradients(name, sho
         torch.randn(2, 3, 64, 64),
     )
     liven(backbone.eval(), lambda: backbone(pixels))
+    prepare_fine_tuning(backbone)
     twin, pixels = fused(backbone.double()), pixels.double()
     steps = [(node, twin.get_submodule(node.target)) for node in twin.graph.nodes if node.op == "call_module"]
     assert not any(isinstance(layer, nn.BatchNorm2d | nn.Conv2d) for _, layer in steps)
@@ -37,7 +38,12 @@ def test_a_fused_backbone_has_no_norms_and_the_same_maps_and_gradients(name, sho
     for module in (backbone, twin):
         maps = module(pixels)
         results.append(
-            (maps, torch.autograd.grad(maps[-1].square().mean(), list(backbone.parameters()), allow_unused=True))
+            (
+                maps,
+                torch.autograd.grad(
+                    maps[-1].square().mean(), [x for x in backbone.parameters() if x.requires_grad], allow_unused=True
+                ),
+            )
         )
     torch.testing.assert_close(*results)
 

@@ -57,7 +57,11 @@ def test_other_backbones_are_refused(name, message):
 def test_fine_tuning_leaves_the_stem_and_first_stage_and_all_batch_statistics_alone():
     backbone = make_backbone(PRESETS["r18-fpn"].config, pretrained=False)[0]
     prepare_fine_tuning(backbone)
-    fixed = {name.split(".")[0] for name, parameter in backbone.named_parameters() if not parameter.requires_grad}
+    fixed = {
+        name.split(".")[0]
+        for name, parameter in backbone.named_parameters()
+        if not parameter.requires_grad and (parameter.ndim > 1 or "bias" in name)
+    }
     assert fixed == {"conv1", "bn1", "layer1"}
     assert not backbone.layer4[0].bn1.training
 

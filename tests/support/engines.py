@@ -10,7 +10,7 @@ import inspect
 import sys
 import threading
 from collections import Counter, defaultdict, deque
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from types import ModuleType, SimpleNamespace
 
@@ -19,7 +19,7 @@ import onnx
 import onnxruntime
 from cuda.bindings import driver
 
-from deploy_rcnn.engine import checked_build, plan
+from deploy_rcnn.engine import plan, twin
 from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.model import cuda_graphs
@@ -43,17 +43,17 @@ class StandIn:
         monkeypatch.setattr(cuda_graphs, "Recorder", self._recorder)
         monkeypatch.setattr(cuda, "call", self._call)
         monkeypatch.setattr(tensorrt, "find_gpu", lambda: self.gpu)
-        for module in (building, plan):
+        for module in (building, twin):
             monkeypatch.setattr(module, "find_toolchain", self.toolchain)
-        for module in (checked_build, plan):
-            monkeypatch.setattr(module, "build_plan", self._build)
+        monkeypatch.setattr(plan, "compile_graph", self._compile)
 
     def toolchain(self):
         return Toolchain("tensorrt", "11.4.0", self.gpu)
 
-    def _build(self, model, wanted, toolchain):
+    def _compile(self, model, lowering, toolchain, profiles=(), progress=None):
         model = onnx.ModelProto.FromString(model.SerializeToString())
-        self.spoil(model, wanted.lowering)
+        self.spoil(model, lowering)
+        self.profiles = profiles
         return model.SerializeToString()
 
     def _enqueue(self, stream, work):
@@ -115,30 +115,32 @@ class StandIn:
         if not self.loadable:
             return None
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        inputs, outputs = ([x.name for x in side] for side in (session.get_inputs(), session.get_outputs()))
+        outputs = [x.name for x in session.get_outputs()]
         dtypes = {"tensor(uint8)": "u1", "tensor(int32)": "i4", "tensor(float)": "f4", "tensor(float16)": "f2"}
         types = {x.name: np.dtype(dtypes[x.type]) for x in (*session.get_inputs(), *session.get_outputs())}
+
+        @cache
+        def output_shapes(shapes):
+            results = session.run(outputs, {name: np.zeros(shape, types[name]) for name, shape in shapes})
+            return {name: x.shape for name, x in zip(outputs, results, strict=True)}
 
         def new_context():
             shapes, addresses = {}, {}
 
             def shape_of(name):
-                if name not in shapes:
-                    results = session.run(outputs, {x: np.zeros(shapes[x], types[x]) for x in inputs})
-                    shapes.update(zip(outputs, (x.shape for x in results), strict=True))
-                return shapes[name]
+                return shapes[name] if name in shapes else output_shapes(tuple(shapes.items()))[name]
 
-            def execute():
-                views = {name: host_view(at, shapes[name], types[name]) for name, at in addresses.items()}
-                for name, result in zip(outputs, session.run(outputs, {x: views[x] for x in inputs}), strict=True):
-                    views[name][:] = result
+            def execute(shapes):
+                feeds = {name: host_view(addresses[name], shape, types[name]) for name, shape in shapes.items()}
+                for name, result in zip(outputs, session.run(outputs, feeds), strict=True):
+                    host_view(addresses[name], result.shape, types[name])[:] = result
 
             return SimpleNamespace(
                 set_optimization_profile_async=lambda index, stream: True,
                 set_input_shape=lambda name, shape: not shapes.update({name: shape}),
                 get_tensor_shape=shape_of,
                 set_tensor_address=lambda name, address: not addresses.update({name: address}),
-                execute_async_v3=lambda stream: not self._enqueue(stream, execute),
+                execute_async_v3=lambda stream: not self._enqueue(stream, partial(execute, dict(shapes))),
             )
 
         return SimpleNamespace(

@@ -8,10 +8,11 @@ from torchvision.models.detection.roi_heads import fastrcnn_loss
 from deploy_rcnn.description import Description
 from deploy_rcnn.model.box_head import HeadOutputs
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.model.rpn import Proposals
+from deploy_rcnn.model.rpn import Proposals, RegionProposalNetwork
 from deploy_rcnn.ops.boxes import encode
 from deploy_rcnn.presets import PRESETS
-from deploy_rcnn.train.losses import compute_losses, head_losses
+from deploy_rcnn.train.losses import Losses, head_losses
+from deploy_rcnn.train.sparse_rpn import rpn_at
 from deploy_rcnn.train.targets import Truth, sample_anchors, sample_proposals
 from tests.support.op_backends import random_boxes
 from tests.support.pictures import network_input
@@ -69,10 +70,24 @@ def test_the_box_heads_losses_are_torchvisions():
 def test_a_batch_with_no_boxes_trains_as_background(device):
     model = FasterRCNN(Description(PRESETS["tiny"].config, ("a", "b"), (1, 2))).to(device)
     images, sizes = (torch.from_numpy(x).to(device) for x in network_input((96, 96), 2))
-    losses = compute_losses(
-        model, images, sizes, Truth(torch.zeros(2, 1, 4).to(device), torch.full((2, 1), -1).to(device)), 32
-    )
+    losses = Losses(model, 32)(images, sizes, Truth(torch.zeros(2, 1, 4).to(device), torch.full((2, 1), -1).to(device)))
     losses.sum().backward()
     assert losses.tolist() == pytest.approx([np.log(2), 0, np.log(3), 0], abs=0.1)
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
     assert model.box_head.logits.bias.grad[-1] < 0 < model.rpn.objectness.bias.grad.sum()
+
+
+def test_the_rpn_at_a_few_anchors_has_the_outputs_and_gradients_of_the_whole():
+    torch.manual_seed(0)
+    rpn = RegionProposalNetwork(PRESETS["mobile"].config)
+    pyramid = [torch.randn(2, 64, *grid, requires_grad=True) for grid in ((5, 7), (3, 4), (1, 2))]
+    whole = rpn(pyramid, (40, 56), torch.tensor([[40, 56]] * 2))
+    index = torch.stack([torch.randperm(whole.objectness.shape[1]) for _ in range(2)])[:, :200]  # borders among them
+    results = []
+    for outputs in (
+        rpn_at(rpn, pyramid, index),
+        (whole.objectness.gather(1, index), whole.deltas.take_along_dim(index[..., None], 1)),
+    ):
+        loss = sum((x * torch.arange(x.numel()).view(x.shape).sin()).sum() for x in outputs)
+        results.append((outputs, torch.autograd.grad(loss, [*pyramid, *rpn.parameters()])))
+    torch.testing.assert_close(*results)

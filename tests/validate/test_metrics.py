@@ -62,3 +62,10 @@ def test_agrees_with_pycocotools_on_a_real_detectors_results(real_data):
     metrics = average_precision(samples, ours, dataset.classes)
     assert metrics.ap > 0.2
     assert (metrics.ap, metrics.ap50, metrics.ap75) == pytest.approx(theirs.stats[:3], abs=1e-6)
+    assert list(metrics.by_size.values()) == pytest.approx(theirs.stats[3:6], abs=1e-6)
+
+    matched = [x for x in theirs.evalImgs if x and x["aRng"] == theirs.params.areaRng[0]]
+    scores, hits = (np.concatenate([np.atleast_2d(x[key])[0] for x in matched]) for key in ("dtScores", "dtMatches"))
+    points = [((hits[scores >= cut] > 0).mean(), (hits[scores >= cut] > 0).sum() / 273) for cut in scores]
+    best = int(np.argmax([p * r / (p + r) for p, r in points]))
+    assert (metrics.threshold, metrics.precision, metrics.recall) == pytest.approx((scores[best], *points[best]))

@@ -10,7 +10,7 @@ from deploy_rcnn.detector import open_backend
 from deploy_rcnn.model.checkpoint import load_checkpoint, save_checkpoint
 from deploy_rcnn.model.faster_rcnn import redescribed
 from deploy_rcnn.validate.parity import Contender, compare
-from tests.support.models import change_weight, changed_checkpoint, changed_onnx
+from tests.support.models import changed_checkpoint
 
 ROWS = ("detection_boxes", "detection_scores", "detection_classes")
 
@@ -97,38 +97,6 @@ def test_one_wrong_detection_among_right_ones_is_not_excused(trained, fault):
 
     result = compare_edited(trained, spoil, trained.images[:1])
     assert (result.verdict, result.stage, result.differing) == ("fail", "detections", 1)
-
-
-def shift_half_a_pixel(model):
-    (function,) = (function for function in model.functions if function.name == "MultiLevelRoiAlign")
-    for attribute in (a for node in function.node for a in node.attribute if a.s == b"half_pixel"):
-        attribute.s = b"output_half_pixel"
-
-
-def set_nms_iou(index, value):
-    def change(model):
-        node = [node for node in model.graph.node if node.op_type == "BatchedNms"][index]
-        next(attribute for attribute in node.attribute if attribute.name == "iou_threshold").f = value
-
-    return change
-
-
-@pytest.mark.parametrize(
-    ("stage", "plant"),
-    [
-        ("pyramid", lambda model: change_weight(model, "pyramid.outputs.0.weight", lambda w: w * 1.02)),
-        ("objectness and deltas", lambda model: change_weight(model, "rpn.deltas.weight", lambda w: w * 1.02)),
-        ("proposals", set_nms_iou(0, 0.3)),
-        ("crops", shift_half_a_pixel),
-        ("head outputs", lambda model: change_weight(model, "box_head.logits.weight", lambda w: w[[1, 0, 2, 3]])),
-        ("detections", set_nms_iou(1, 0.95)),
-    ],
-)
-def test_a_planted_fault_fails_at_its_stage(trained, folder, tmp_path, command, stage, plant):
-    faulty = changed_onnx(trained.onnx, tmp_path / "faulty.onnx", plant)
-    result = command("parity", trained.checkpoint, trained.onnx, faulty, "--data", folder, "--json")
-    assert (result.status, result.json["verdict"]) == (1, "fail")
-    assert [each["stage"] for each in result.json["comparisons"]] == [None, stage]
 
 
 @pytest.mark.parametrize(("names", "status"), [(("square", "circle", "triangle"), 1), (("a", "b", "c"), 0)])

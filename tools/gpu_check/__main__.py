@@ -24,6 +24,7 @@ PARTS = {
     "network": ("network", 8),
     "folder": ("network", 2),
     "accuracy": ("network", 3),
+    "training": ("network", 4),
     "untuned": ("network", 3),
     "tuning": ("ops", 4),
     "engines": ("engines", 8),
@@ -38,7 +39,7 @@ def run_here(part: str, rows: Path) -> None:
             for row in getattr(importlib.import_module(f"tools.gpu_check.{PARTS[part][0]}"), part)(setting):
                 file.write(json.dumps(row) + "\n")
         except CannotRun as cause:
-            file.write(json.dumps({"skipped": str(cause)}) + "\n")
+            file.write(json.dumps({"cannot_run": str(cause)}) + "\n")
 
 
 def run_apart(part: str, seconds: float, rehearsal: bool) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def run_apart(part: str, seconds: float, rehearsal: bool) -> dict[str, Any]:
         found = [json.loads(line) for line in rows.read_text().splitlines()]
         log.seek(0)
         output = {} if status == "done" else {"output": log.read()[-6000:]}
-    status = "skipped" if any("skipped" in row for row in found) else status
+    status = "skipped" if any("cannot_run" in row for row in found) else status
     return {"status": status, "seconds": round(time.monotonic() - started), "rows": found, **output}
 
 

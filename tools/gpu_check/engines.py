@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,8 +40,9 @@ def engines(setting: Setting) -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         save_checkpoint(model, checkpoint := Path(folder, "model.safetensors"))
         exported = workflows.export(checkpoint, Path(folder, "model.onnx"), size=size)
-        for lowering in [PLUGIN_FREE] if toolchain.why_no_plugins else [PLUGINS, PLUGIN_FREE]:
-            built = workflows.build(exported, Path(folder, "model.engine"), lowering=lowering)
+        lowerings = [PLUGIN_FREE] if toolchain.why_no_plugins else [PLUGINS, PLUGIN_FREE]
+        for precision, lowering in product(("fp32", "fp16"), lowerings):
+            built = workflows.build(exported, Path(folder, "model.engine"), precision=precision, lowering=lowering)
             assert built.check
             timing = asdict(workflows.bench(built.path, seconds=setting.seconds or 0.1)[0].timing)
             yield {

@@ -21,8 +21,11 @@ from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.preprocess import find_images
 from deploy_rcnn.presets import PRESETS
+from deploy_rcnn.run_files import BEST
+from deploy_rcnn.workflows.training import learn_only
 from tools.gpu_check.setting import Row, Setting
 from tools.liven import liven
+from tools.training_speed import steps
 
 
 def _ours(setting: Setting, model: FasterRCNN, precision: str, batch: int = 1, size: Size | None = None) -> Row:
@@ -78,13 +81,20 @@ def accuracy(setting: Setting) -> Iterator[Row]:
     counts, epochs = ({"train": 480, "val": 16, "test": 200}, 6) if setting.on_gpu else ({"train": 8, "val": 2}, 1)
     with TemporaryDirectory() as place, kernels.chosen("cpu", False):
         write_shapes(data := Path(place, "data"), counts)
-        run = workflows.train(data, Path(place, "run"), model="tiny", epochs=epochs, device=setting.device)
+        learn_only(data, run := Path(place, "run"), model="tiny", epochs=epochs, device=setting.device)
         ap = {
-            precision: workflows.evaluate(run.checkpoint, data, device=setting.device, precision=precision).metrics.ap
+            precision: workflows.evaluate(run / BEST, data, device=setting.device, precision=precision).metrics.ap
             for precision in ("fp32", "fp16", "bf16")
         }
     close = ap["fp32"] > 0.5 and abs(ap["fp16"] - ap["fp32"]) <= 0.002
     yield {"what": "AP of tiny on drawn images", **ap, **setting.judged("fp16 within 0.002", close)}
+
+
+def training(setting: Setting) -> Iterator[Row]:
+    for batch in (2, setting.batch) if setting.on_gpu else (1,):
+        runs = steps(setting.device, setting.backbone, setting.size, batch, setting.proposals)
+        ours, *peers = (setting.milliseconds(step, 4 if setting.on_gpu else 1) for step in runs.values())
+        yield setting.against(f"a training step, batch {batch}", ours, min(peers), 2)
 
 
 def untuned(setting: Setting) -> Iterator[Row]:

@@ -1,0 +1,30 @@
+"""The upright box round a shape."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+Point = Sequence[float]
+
+
+def around(points: Iterable[Point]) -> tuple[float, ...]:
+    xs, ys = zip(*points, strict=True)
+    return (min(xs), min(ys), max(xs), max(ys)) if math.isfinite(sum(xs) + sum(ys)) else (math.nan,) * 4
+
+
+def paired(numbers: Sequence[float]) -> list[Point]:
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def turned(box: Sequence[float], degrees: float, pivot: Point) -> tuple[float, ...]:
+    """Round a rectangle that is turned clockwise."""
+    if not degrees:
+        return tuple(box)
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    arms = [(x - pivot[0], y - pivot[1]) for x in box[::2] for y in box[1::2]]
+    return around((pivot[0] + x * cos - y * sin, pivot[1] + x * sin + y * cos) for x, y in arms)
+
+
+def ellipse(x: float, y: float, x_radius: float, y_radius: float, degrees: float = 0) -> tuple[float, ...]:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.hypot(x_radius * cos, y_radius * sin), math.hypot(x_radius * sin, y_radius * cos)
+    return x - across, y - down, x + across, y + down

@@ -1,0 +1,181 @@
+"""INT8 as QuantizeLinear and DequantizeLinear nodes, in the two forms that the two runtimes want.
+
+ONNX Runtime computes a node in integers only if its inputs and its output are all quantised, and is fastest on uint8
+with a zero point. TensorRT wants symmetric int8, on the inputs of layers and on shortcuts alone, and fuses the rest.
+"""
+
+from collections.abc import Collection
+from copy import deepcopy
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from deploy_rcnn.precision.calibration import Calibration
+from deploy_rcnn.runtime.onnx_graph import layer_name, layers, readers, set_nodes
+
+# Without VNNI, an x86 CPU adds two products in 16 bits, and 2 x 255 x 64 is the most that fits. Depthwise
+# convolutions take another way.
+WEIGHT_STEPS, DEPTHWISE_STEPS = 64, 127
+FLAT_BEYOND = {"HardSwish": (-3.0, np.inf)}  # an activation that is constant outside a range needs no steps there
+RPN_OUTPUTS = ("rpn.objectness", "rpn.deltas")  # in 8 bits, anchors would tie and boxes would move in jumps
+
+
+class Steps(NamedTuple):
+    scale: np.ndarray
+    zero: np.ndarray
+
+
+def quantisable(model: onnx.ModelProto) -> list[str]:
+    """The layers that gain from INT8: not those that work on one pixel, as in squeeze-and-excitation."""
+    sizes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim[2:]] for x in model.graph.value_info}
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return [
+        name
+        for name, (node, *_) in layers(model).items()
+        if name not in RPN_OUTPUTS and sizes.get(node.input[0]) != [1, 1] and stored.issuperset(node.input[1:])
+    ]
+
+
+class _Rewrite:
+    def __init__(self, model: onnx.ModelProto, calibration: Calibration, symmetric: bool) -> None:
+        self.model, self.calibration, self.symmetric = model, calibration, symmetric
+        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.readers, self.nodes = readers(model), list[onnx.NodeProto]()
+        self.integer: dict[str, Steps] = {}  # the tensors that are made in integers
+        self.copies: dict[str, str] = {}  # of float tensors, quantised for some of their readers
+        self.weights: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # each layer's scales, and its rounding errors
+
+    def store(self, name: str, array: np.ndarray) -> str:
+        if name in self.stored:
+            self.stored[name].name = f"{name}_replaced"
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+        return name
+
+    def steps(self, name: str) -> Steps:
+        if name in self.integer:
+            return self.integer[name]
+        low, high = self.calibration.ranges[name]
+        if len(self.readers[name]) == 1:
+            low, high = np.clip((low, high), *FLAT_BEYOND.get(self.readers[name][0].op_type, (-np.inf, np.inf)))
+        low, high = min(low, 0), max(high, 1e-6)
+        if self.symmetric:
+            return Steps(np.array(max(-low, high) / 127, "f4"), np.array(0, "i1"))
+        return Steps(np.array((high - low) / 255, "f4"), np.array(round(255 * -low / (high - low)), "u1"))
+
+    def pair(self, source: str | None, target: str, steps: Steps) -> None:
+        """Q and DQ; or, with no `source`, DQ of integers that are stored."""
+        inputs = [self.store(f"{target}_{part}", array) for part, array in steps._asdict().items()]
+        axis: dict = {"axis": 0} if steps.scale.ndim else {}
+        if source:
+            self.nodes.append(helper.make_node("QuantizeLinear", [source, *inputs], [f"{target}_q"], None, **axis))
+        self.nodes.append(helper.make_node("DequantizeLinear", [f"{target}_q", *inputs], [target], None, **axis))
+
+    def quantised(self, name: str) -> str:
+        if name not in self.integer and name not in self.copies:
+            self.copies[name] = f"{name}_int8"
+            self.pair(name, self.copies[name], self.steps(name))
+        return self.copies.get(name, name)
+
+    def result_of(self, node: onnx.NodeProto) -> str:
+        """Its output, after a ReLU that follows: a zero point of 0 does that one's work."""
+        after = self.readers[node.output[0]]
+        return after[0].output[0] if [reader.op_type for reader in after] == ["Relu"] else node.output[0]
+
+    def quantise_weight(self, own_nodes: list[onnx.NodeProto]) -> None:
+        first = own_nodes[0]
+        name, weight = first.input[1], numpy_helper.to_array(self.stored[first.input[1]])
+        most = DEPTHWISE_STEPS if weight.shape[1] == 1 and _groups(first) == len(weight) else WEIGHT_STEPS
+        scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / most, 1e-12)
+        if len(first.input) > 2:  # a dead channel's steps must not be so fine that its bias passes 32 bits
+            finest = min(float(self.steps(node.input[0]).scale) for node in own_nodes)
+            scale = np.maximum(scale, np.abs(numpy_helper.to_array(self.stored[first.input[2]])) / finest / 2**29)
+        column = scale.astype("f4").reshape(-1, *[1] * (weight.ndim - 1))
+        integers = np.rint(weight / column).astype("i1")
+        self.weights[name] = column.reshape(-1), (integers * column - weight).reshape(*weight.shape[:2], -1).sum(2)
+        self.stored[name].name = f"{name}_float"  # the layer's name stays with what the node reads
+        if self.symmetric:
+            self.store(f"{name}_rounded", integers * column)
+        else:
+            self.store(f"{name}_q", integers)
+        self.pair(
+            f"{name}_rounded" if self.symmetric else None, name, Steps(column.reshape(-1), np.zeros(len(scale), "i1"))
+        )
+
+    def quantise_layer(self, node: onnx.NodeProto) -> None:
+        """The bias makes up for what rounding the weights does to the mean of the output."""
+        source, (scale, errors) = node.input[0], self.weights[node.input[1]]
+        bias = numpy_helper.to_array(self.stored[node.input[2]]) if len(node.input) > 2 else np.zeros_like(scale)
+        if (means := self.calibration.means.get(source)) is not None:
+            bias = bias - (errors * np.repeat(means.reshape(_groups(node), -1), len(scale) // _groups(node), 0)).sum(1)
+        name, scale = f"{node.output[0]}_bias", scale * self.steps(source).scale
+        if self.symmetric:
+            self.store(name, bias.astype("f4"))
+        else:
+            self.store(f"{name}_q", np.rint(bias / scale).clip(-(2**30), 2**30).astype("i4"))
+            self.pair(None, name, Steps(scale, np.zeros(len(scale), "i4")))
+        node.input[:] = [self.quantised(source), node.input[1], name]
+
+
+def _groups(node: onnx.NodeProto) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+
+
+def to_int8(
+    model: onnx.ModelProto, calibration: Calibration, chosen: Collection[str], for_tensorrt: bool = False
+) -> onnx.ModelProto:
+    """A copy of an FP32 model with the `chosen` layers in INT8."""
+    model = deepcopy(model)
+    rewrite, all_layers = _Rewrite(model, calibration, for_tensorrt), layers(model)
+    ranges, integer = calibration.ranges, rewrite.integer
+    chosen_nodes = [node for name in chosen for node in all_layers[name]]
+    read_in_int8, made_in_int8 = ({node.input[0] for node in chosen_nodes}, {node.output[0] for node in chosen_nodes})
+    for node in model.graph.node:
+        if (name := layer_name(node) or "") in chosen:
+            if node.input[1] not in rewrite.weights:
+                rewrite.quantise_weight(all_layers[name])
+            rewrite.quantise_layer(node)
+            result = rewrite.result_of(node)
+            if not for_tensorrt and (node.op_type == "Conv" or result != node.output[0]):
+                integer[result] = rewrite.steps(result)
+        elif node.op_type == "Add" and for_tensorrt:
+            for main, shortcut in ((0, 1), (1, 0)):
+                if node.input[main] in made_in_int8 and node.input[shortcut] in ranges:
+                    node.input[shortcut] = rewrite.quantised(node.input[shortcut])
+                    break
+        elif node.op_type == "Add" and all(x in integer or x in read_in_int8 for x in node.input):
+            if any(x in integer for x in node.input):
+                node.input[:] = map(rewrite.quantised, list(node.input))
+                integer[rewrite.result_of(node)] = rewrite.steps(rewrite.result_of(node))
+        elif node.op_type in ("MaxPool", "Resize") and node.input[0] in integer:
+            integer[node.output[0]] = integer[node.input[0]]
+        rewrite.nodes.append(node)
+        if (made := node.output[0]) in integer:
+            node.output[0] = f"{made}_float"
+            rewrite.pair(node.output[0], made, integer[made])
+    set_nodes(model, rewrite.nodes)
+    return model
+
+
+def without_int8(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Calibration]:
+    """From ONNX Runtime's form: a float model with the rounded weights, and the ranges that it was calibrated to."""
+    model = deepcopy(model)
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    sources = {node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    ranges, names = {}, {}
+    for node in (node for node in model.graph.node if node.op_type == "DequantizeLinear"):
+        (integers, scale, zero), (target,) = node.input, node.output
+        if integers in stored:
+            values = (stored[integers].T * stored[scale]).T.astype("f4")
+            model.graph.initializer.append(numpy_helper.from_array(values, target))
+        else:
+            name = min(sources[integers], target, key=len)  # the other has a suffix
+            names[sources[integers]] = names[target] = name
+            ranges[name] = tuple(float((end - int(stored[zero])) * stored[scale]) for end in (0, 255))
+    nodes = [node for node in model.graph.node if node.op_type not in ("QuantizeLinear", "DequantizeLinear")]
+    for node in nodes:
+        for listed in (node.input, node.output):
+            listed[:] = [names.get(name, name) for name in listed]
+    set_nodes(model, nodes)
+    return model, Calibration(ranges)  # type: ignore[arg-type]

@@ -1,0 +1,206 @@
+"""Lowering a model's precision as far as its accuracy allows."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from deploy_rcnn import contract
+from deploy_rcnn.config import Size
+from deploy_rcnn.data.shapes import drawn_pictures
+from deploy_rcnn.errors import CheckFailed, UserError
+from deploy_rcnn.precision.blame import harm_by_layer, layers_by_added_error, overflowing_layer
+from deploy_rcnn.precision.calibration import Calibration, calibrate
+from deploy_rcnn.precision.gate import Evidence, Gate
+from deploy_rcnn.precision.half import to_fp16
+from deploy_rcnn.precision.int8 import quantisable, to_int8, without_int8
+from deploy_rcnn.preprocess import ImageSource, prepare, spread
+from deploy_rcnn.progress import Progress, silent, tracked
+from deploy_rcnn.runtime.backend import Arrays, Backend
+from deploy_rcnn.runtime.onnx_file import describe, description_of
+from deploy_rcnn.runtime.onnx_graph import compute_in_fp32
+from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
+from deploy_rcnn.runtime.pipeline import padded
+
+log = logging.getLogger(__name__)
+
+PRECISIONS = ("fp32", "fp16", "int8")
+HARM_LEFT = (1 / 2, 1 / 4, 1 / 10, 1 / 30, 1 / 100, 1 / 300)  # after each try, which leaves more layers in float
+LEAST_INT8_WORK = 0.25  # below this share, a model is INT8 only in name
+AIM = 0.6  # of the allowed drop: other images will differ, so a try that only just passes is not the last
+NEEDS_DATA = "INT8 is calibrated on images like those to come. Give --data; labels are optional."
+BLAME_PIXELS, BLAMED = 600_000, 5
+
+
+def check_request(precision: str | None, max_ap_drop: float) -> None:
+    if precision not in (None, *PRECISIONS):
+        raise UserError(f"The precision is {', '.join(PRECISIONS)}, not '{precision}'.")
+    if not 0 <= max_ap_drop <= 100:
+        raise UserError(f"--max-ap-drop is in points of AP, from 0 to 100, not {max_ap_drop}.")
+
+
+@dataclass
+class Reduction:
+    """One model, with the data to judge its reduced forms by. What is worked out is kept for the next form."""
+
+    source: onnx.ModelProto  # of any precision
+    evidence: Evidence | None
+    max_ap_drop: float = 1.0
+    for_tensorrt: bool = False
+    input_sizes: tuple[Size, ...] = ()  # an engine's, so that both sides are padded alike
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        self.description = description_of(self.source)
+        # An INT8 file no longer has its FP32 weights. It is the reference, and what its export lost is added.
+        self.earlier_drop = (self.description.ap_drop or 0) * (self.description.precision == "int8")
+
+    def to(self, precision: str) -> onnx.ModelProto:
+        """Raises `CheckFailed` if that costs more than `max_ap_drop`."""
+        if self.description.precision not in ("fp32", precision):
+            raise UserError(f"This file is {self.description.precision}. For {precision}, start from an FP32 export.")
+        return self.source if precision == "fp32" else self._fp16() if precision == "fp16" else self._int8()
+
+    @cached_property
+    def gate(self) -> Gate:
+        assert self.evidence
+        reference = deepcopy(self.source)
+        compute_in_fp32(reference, rounding=False)
+        with self._backend(self._described(reference, "fp32")) as backend:
+            return Gate.open(backend, self.evidence, self.progress)
+
+    def drop(self, backend: Backend) -> float:
+        return self.earlier_drop + self.gate.drop(backend, self.progress)
+
+    def confirm(self, what: str, backend: Backend) -> float:
+        """The drop of something made from the reduced model, if it is within the limit."""
+        if (drop := self.drop(backend)) > self.max_ap_drop:
+            raise CheckFailed(
+                self.refusal(what, drop, list(self.harm) if backend.description.precision == "int8" else [])
+            )
+        log.info("%s changes AP by %+.2f points, %s.", what, -drop, self.gate)
+        return drop
+
+    def _drop(self, model: onnx.ModelProto) -> float:
+        with self._backend(model) as backend:
+            return self.drop(backend)
+
+    def _backend(self, model: onnx.ModelProto) -> Backend:
+        backend = OnnxBackend(model)
+        backend.input_sizes = backend.input_sizes or self.input_sizes
+        return backend
+
+    def _described(self, model: onnx.ModelProto, precision: str, **fields: object) -> onnx.ModelProto:
+        describe(model, replace(self.description, precision=precision, **fields))  # type: ignore[arg-type]
+        return model
+
+    def _inputs(self, images: Sequence[ImageSource]) -> Iterator[Arrays]:
+        for image in images:
+            yield dict(zip(contract.INPUTS, padded([prepare(image, self.description.config.resize)]), strict=True))
+
+    def _few_inputs(self) -> list[Arrays]:
+        images: list[ImageSource] = [*(self.evidence.calibration if self.evidence else drawn_pictures(4))]
+        pixels = next(self._inputs(images))[contract.IMAGES][..., 0].size
+        return list(self._inputs(spread(images, min(4, math.ceil(BLAME_PIXELS / pixels)))))
+
+    def _fp16(self) -> onnx.ModelProto:
+        already = self.description.precision == "fp16"
+        model = self.source if already else self._described(to_fp16(self.source), "fp16")
+        if layer := overflowing_layer(model, self._few_inputs()):
+            raise CheckFailed(f"FP16 overflows in {layer}, so nothing was saved. Use --precision int8 or fp32.")
+        if not self.evidence:
+            if self.description.ap_drop is None:
+                log.warning("FP16's accuracy is not checked. Give --data to have it scored against FP32.")
+            return model
+        if (drop := self._drop(model)) > self.max_ap_drop:
+            raise CheckFailed(self.refusal("FP16", drop, self._worst_in_fp16(model)))
+        log.info("FP16 changes AP by %+.2f points, %s.", -drop, self.gate)
+        return self._described(model, "fp16", ap_drop=drop)
+
+    def _worst_in_fp16(self, model: onnx.ModelProto) -> list[str]:
+        plain = deepcopy(self.source)
+        compute_in_fp32(plain, rounding=False)
+        return layers_by_added_error(self._described(plain, "fp32"), model, self._few_inputs()[0])
+
+    @cached_property
+    def _calibrated(self) -> tuple[onnx.ModelProto, Calibration]:
+        if self.description.precision == "int8":
+            model, stored = without_int8(self.source)
+            costs = calibrate(model, self._few_inputs()[:1]).costs if self.evidence else {}
+            return model, replace(stored, costs=costs)
+        if not self.evidence:
+            raise UserError(NEEDS_DATA)
+        images = self.evidence.calibration
+        return self.source, calibrate(
+            self.source, tracked(self._inputs(images), len(images), "Calibrating", self.progress)
+        )
+
+    @cached_property
+    def _candidates(self) -> list[str]:
+        return [name for name in quantisable(self._calibrated[0]) if name not in self.description.float_layers]
+
+    @cached_property
+    def harm(self) -> dict[str, float]:
+        model, calibration = self._calibrated
+
+        def alone(name: str) -> onnx.ModelProto:
+            return to_int8(model, calibration, [name], self.for_tensorrt)
+
+        return harm_by_layer(model, alone, self._candidates, self._few_inputs(), self.progress)
+
+    def int8_without(self, left: Sequence[str]) -> onnx.ModelProto:
+        chosen = [name for name in self._candidates if name not in left]
+        model = to_int8(*self._calibrated, chosen, self.for_tensorrt)
+        return self._described(
+            model, "int8", float_layers=tuple(dict.fromkeys((*self.description.float_layers, *left)))
+        )
+
+    def _work(self, left: Sequence[str]) -> float:
+        return sum(self._calibrated[1].costs[name] for name in self._candidates if name not in left)
+
+    def tries(self) -> Iterator[list[str]]:
+        """Ever longer lists of layers to leave in float: first those that do the most harm for the least work."""
+        yield []
+        costs, count = self._calibrated[1].costs, 0
+        order = sorted(self.harm, key=lambda name: -self.harm[name] / costs[name])
+        remaining = np.cumsum([self.harm[name] for name in reversed(order)])[::-1]
+        for share in HARM_LEFT:
+            more = int((remaining > share * remaining[0]).sum())
+            if more > count and self._work(order[:more]) >= LEAST_INT8_WORK:
+                yield order[: (count := more)]
+
+    def _int8(self) -> onnx.ModelProto:
+        if self._calibrated and not self.evidence:
+            log.warning("TensorRT's form of INT8 is not scored. Give --data to have its accuracy checked again.")
+            return self.int8_without([])
+        drops = []
+        for left in self.tries():
+            drops.append((self._drop(self.int8_without(left)), left))
+            if drops[-1][0] <= self.earlier_drop + AIM * (self.max_ap_drop - self.earlier_drop):
+                break
+        drop, left = min(drops)
+        if drop > self.max_ap_drop:
+            raise CheckFailed(self.refusal("INT8", drop, list(self.harm)))
+        note = f" These layers stay in float: {', '.join(left)}." if left else ""
+        log.info(
+            "INT8 does %.0f%% of the work and changes AP by %+.2f points, %s.%s",
+            100 * self._work(left),
+            -drop,
+            self.gate,
+            note,
+        )
+        model = self.int8_without(left)
+        describe(model, replace(description_of(model), ap_drop=drop))
+        return model
+
+    def refusal(self, what: str, drop: float, blamed: Sequence[str]) -> str:
+        blame = f" Most to blame: {', '.join(blamed[:BLAMED])}." if blamed else ""
+        return (
+            f"{what} costs {drop:.2f} points of AP, {self.gate}, and --max-ap-drop allows {self.max_ap_drop:g}, "
+            f"so nothing was saved.{blame}"
+        )

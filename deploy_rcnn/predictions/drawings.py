@@ -1,0 +1,56 @@
+"""Predictions as drawn images and videos."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from deploy_rcnn.drawing import image_bytes
+from deploy_rcnn.errors import UserError
+from deploy_rcnn.files import write_files
+from deploy_rcnn.predictions.inputs import is_video
+from deploy_rcnn.predictions.tables import Prediction
+from deploy_rcnn.preprocess import IMAGE_SUFFIXES, ImageSource
+from deploy_rcnn.video import length_and_rate, video_writer
+
+
+def drawing_paths(files: Sequence[Path], folder: Path) -> dict[Path, Path]:
+    """The files' own names, below their common folder, so that no two drawings share one."""
+    absolute = {file: file.parent.resolve() / file.name for file in files}
+    common = os.path.commonpath([path.parent for path in absolute.values()])
+
+    def named(path: Path) -> Path:
+        kept = path.suffix.lower() in (*IMAGE_SUFFIXES, ".mp4")
+        return path if kept else path.with_name(path.name + (".mp4" if is_video(path) else ".png"))
+
+    drawings = {file: folder / named(path.relative_to(common)) for file, path in absolute.items()}
+    if clashes := {path.resolve() for path in drawings.values()} & {*absolute.values(), *map(Path.resolve, files)}:
+        raise UserError(f"A drawing would replace the image {min(clashes)}. Draw into another folder.")
+    if len(set(drawings.values())) < len(set(absolute.values())):
+        raise UserError(f"Two drawings would be called {Counter(drawings.values()).most_common(1)[0][0]}.")
+    return drawings
+
+
+@contextmanager
+def drawn(paths: dict[Path, Path]) -> Iterator[Callable[[Prediction, ImageSource], None]]:
+    add_frame: Callable[[np.ndarray], None] | None = None
+    with ExitStack() as video:
+
+        def add(prediction: Prediction, source: ImageSource) -> None:
+            nonlocal add_frame
+            image, path = prediction.detections.draw(source), paths[prediction.image]
+            if not prediction.frame:
+                video.close()
+            if prediction.frame is None:
+                write_files({path: image_bytes(image, path)})
+                return
+            if prediction.frame == 0 or add_frame is None:
+                add_frame = video.enter_context(
+                    video_writer(path, length_and_rate(prediction.image)[1], image.size[::-1])
+                )
+            add_frame(np.asarray(image))
+
+        yield add

@@ -1,0 +1,1 @@
+"""The search for the fastest model within a loss of accuracy."""

@@ -1,0 +1,117 @@
+"""Scoring and timing candidates, over input sizes and precisions, and confirming the fastest."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from deploy_rcnn.config import Size
+from deploy_rcnn.errors import CheckFailed
+from deploy_rcnn.precision.gate import Evidence, Gate
+from deploy_rcnn.precision.reduction import Reduction
+from deploy_rcnn.preprocess import spread, upright_size
+from deploy_rcnn.progress import Progress
+from deploy_rcnn.runtime.backend import Backend
+from deploy_rcnn.runtime.onnx_file import describe, description_of
+from deploy_rcnn.validate.benchmark import benchmark
+
+log = logging.getLogger(__name__)
+
+SCALES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
+TIMED_SECONDS, TIMED_IMAGES = 1.0, 8
+REDUCED = 2  # of the fastest FP32 candidates
+WORTH_TAKING = 0.97  # of the time; a smaller gain may be noise
+
+Opener = Callable[[onnx.ModelProto], AbstractContextManager[Backend]]
+
+
+@dataclass
+class Trial:
+    precision: str
+    input_size: Size
+    proposals: int
+    levels: int
+    milliseconds: float  # from an image file to its detections
+    ap_drop: float  # in points, on the images that the search chooses by
+    confirmed_drop: float | None = None  # on the others, for those that were tried there
+    chosen: bool = False
+
+    def __str__(self) -> str:
+        return "{}, {}x{}, {} proposals, {} levels".format(
+            self.precision, *self.input_size, self.proposals, self.levels
+        )
+
+
+@dataclass
+class Search:
+    open: Opener  # on the backend that the winner is for
+    evidence: Evidence
+    gate: Gate
+    allowed: float
+    progress: Progress
+    tried: list[tuple[Trial, onnx.ModelProto]] = field(default_factory=list)
+
+    def milliseconds(self, backend: Backend) -> float:
+        backend.batch_size = 1
+        images = spread(self.evidence.scored, TIMED_IMAGES)
+        return benchmark(backend, images, TIMED_SECONDS, self.progress).latency.median_ms
+
+    def try_out(self, model: onnx.ModelProto, drop: float | None = None) -> Trial:
+        description = description_of(model)
+        config = description.config
+        with self.open(model) as backend:
+            drop = self.gate.drop(backend, self.progress) if drop is None else drop
+            size = config.resize.usual_input_size(map(upright_size, spread(self.evidence.scored, TIMED_IMAGES)))
+            trial = Trial(
+                description.precision, size, config.proposals, description.levels, self.milliseconds(backend), drop
+            )
+        log.info("%s: %.1f ms, AP %+.2f", trial, trial.milliseconds, -drop)
+        # A candidate that fails needs no weights kept.
+        self.tried.append((trial, model if drop <= self.allowed else onnx.ModelProto()))
+        return trial
+
+    def try_smaller_inputs(self, model: onnx.ModelProto) -> None:
+        """Until two in a row cost too much: one alone may be noise."""
+        description, failures = description_of(model), 0
+        for resize in dict.fromkeys(description.config.resize.scaled(scale) for scale in SCALES):
+            if resize != description.config.resize and failures < 2:
+                usual = resize.usual_input_size(map(upright_size, self.evidence.calibration))
+                smaller = deepcopy(model)
+                describe(
+                    smaller, replace(description, config=replace(description.config, resize=resize), usual_size=usual)
+                )
+                failures = failures + 1 if self.try_out(smaller).ap_drop > self.allowed else 0
+
+    def passing(self) -> list[tuple[Trial, onnx.ModelProto]]:
+        """The fastest first."""
+        return sorted((x for x in self.tried if x[0].ap_drop <= self.allowed), key=lambda x: x[0].milliseconds)
+
+    def try_precisions(self, precisions: Sequence[str]) -> None:
+        for trial, model in self.passing()[:REDUCED]:
+            reduction = Reduction(model, self.evidence, self.allowed - trial.ap_drop, progress=self.progress)
+            for precision in precisions:
+                if precision == "int8":  # if it is no faster with every layer, sparing some is not worth the search
+                    whole = self.try_out(reduction.int8_without([]))
+                    if whole.ap_drop <= self.allowed or whole.milliseconds > WORTH_TAKING * trial.milliseconds:
+                        continue
+                try:
+                    self.try_out(reduction.to(precision))
+                except CheckFailed as cause:
+                    log.debug("%s", cause)
+
+    def confirm(self, gate: Gate) -> onnx.ModelProto:
+        """The fastest that also passes on images that had no say in the search. The first one tried always does."""
+        for trial, model in self.passing():
+            if trial is self.tried[0][0]:
+                trial.confirmed_drop = 0.0
+            else:
+                with self.open(model) as backend:
+                    trial.confirmed_drop = gate.drop(backend, self.progress)
+            if trial.confirmed_drop <= self.allowed:
+                break
+        trial.chosen = True
+        describe(model, replace(description_of(model), ap_drop=trial.confirmed_drop))
+        return model

@@ -1,0 +1,88 @@
+"""What parity finds, and its verdict."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deploy_rcnn.validate.causes import EXPLANATIONS
+from deploy_rcnn.validate.diagnosis import Diagnosis
+from deploy_rcnn.validate.matching import Match
+from deploy_rcnn.validate.stages import StageError
+from deploy_rcnn.validate.tolerances import BORDERLINE_SHARE, TOLERANCES
+
+ALWAYS_UNPAIRED = 2  # among a handful of detections, a share means little
+
+
+@dataclass
+class Comparison:
+    reference: Path
+    candidate: Path
+    precision: str = "fp32"  # the coarser of the two
+    verdict: str = "inconclusive"  # or "pass", or "fail"
+    images: int = 0
+    agreeing: int = 0  # detections; below FP32, those that have a partner
+    borderline: int = 0  # that differ by a close call
+    differing: int = 0
+    # In FP32, the largest on images with no close call, in pixels of the network's input. Below, the median, as a
+    # share of the box's longer side.
+    box_error: float = 0.0
+    score_error: float = 0.0
+    image: str | None = None  # the one that `stages` come from: one that differs, if any does
+    stage: str | None = None  # the first that parts
+    layer: str | None = None  # the first within it
+    cause: str | None = None  # the likely one
+    stages: list[StageError] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # those in which the two differ
+
+    def add(self, result: Match, borderline: bool) -> None:
+        self.agreeing += result.agreeing
+        if borderline:
+            self.borderline += result.differing
+        else:
+            self.differing += result.differing
+            self.box_error = max(self.box_error, result.box_error)
+            self.score_error = max(self.score_error, result.score_error)
+
+    def decide(self) -> None:
+        allowed, total = TOLERANCES[self.precision], self.agreeing + self.borderline + self.differing
+        if self.precision == "fp32":
+            failed = self.differing > 0 or self.borderline > max(1, BORDERLINE_SHARE * total)
+        else:
+            excused = max(allowed.unpaired * total, ALWAYS_UNPAIRED) if self.agreeing else 0
+            failed = self.differing > excused or self.box_error > allowed.box or self.score_error > allowed.score
+        self.verdict = "fail" if failed else "pass" if self.agreeing else "inconclusive"
+
+    def take(self, diagnosis: Diagnosis, image: str) -> None:
+        self.image, self.stages = image, diagnosis.stages
+        self.stage, self.layer, self.cause = diagnosis.stage, diagnosis.layer, diagnosis.cause
+        self.verdict = "fail" if diagnosis.stage else self.verdict
+
+    @property
+    def summary(self) -> str:
+        if self.verdict == "inconclusive":
+            return f"Neither model clearly finds anything in {self.images} images. Give --data with objects in it."
+        sentences = [self._counts()]
+        if self.stage:
+            sizes = (f" by {x.error:.2g} ({x.tolerance:.2g} is allowed)" for x in self.stages if x.stage == self.stage)
+            layer = f", from the layer {self.layer}" if self.layer else ""
+            sentences.append(f"They first part at: {self.stage}{next(sizes, '')}{layer}, on {self.image}.")
+        if self.cause:
+            sentences.append(f"Likely cause: {self.cause}; {EXPLANATIONS[self.cause]}.")
+        if self.settings and self.verdict == "fail":
+            sentences.append(f"Their settings differ: {'; '.join(self.settings)}.")
+        return " ".join(sentences)
+
+    def _counts(self) -> str:
+        total, allowed = self.agreeing + self.borderline + self.differing, TOLERANCES[self.precision]
+        if self.precision != "fp32":
+            return (
+                f"{self.agreeing} of {total} clear detections on {self.images} images have a partner, with median "
+                f"errors of {self.box_error:.2%} of a box and {self.score_error:.2g} in score ({self.precision} "
+                f"needs {1 - allowed.unpaired:.0%}, {allowed.box:.1%} and {allowed.score})."
+            )
+        if self.differing:
+            return f"{self.differing} of {total} detections on {self.images} images differ."
+        if self.verdict == "fail":
+            return f"{self.borderline} of {total} detections are borderline, and only {BORDERLINE_SHARE:.0%} may be."
+        excused = f" ({self.borderline} more borderline)" if self.borderline else ""
+        errors = f"{self.box_error:.2g} px and {self.score_error:.2g} in score"
+        return f"{self.agreeing} detections on {self.images} images agree to {errors}{excused}."
