@@ -26,9 +26,17 @@ def visible_files(folder: Path) -> list[Path]:
     """Every file below a folder, sorted, but for hidden ones and the litter of macOS archives."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        folders[:] = [
+            name for name in folders if not name.startswith((".", "__MACOSX")) and not _leads_back(parent, name)
+        ]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(found, key=lambda path: path.parts)
+
+
+def _leads_back(parent: str, name: str) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    path = Path(parent, name)
+    return path.is_symlink() and path.resolve() in {each.resolve() for each in path.absolute().parents}
 
 
 def find_images(path: Path) -> list[Path]:

@@ -27,7 +27,7 @@ PRESETS = {
     "r50-fpn": Preset(ModelConfig(), Recipe()),
     "r18-fpn": Preset(
         ModelConfig(backbone="resnet18.a1_in1k", resize=Resize(608, 1024), pyramid_width=128, head_width=512),
-        Recipe(learning_rate=5e-4, backbone_learning_rate=2e-4, box_samples=256),
+        Recipe(batch_size=2, learning_rate=4e-4, backbone_learning_rate=1.5e-4, box_samples=128),
     ),
     "mobile": Preset(
         ModelConfig(
@@ -41,7 +41,7 @@ PRESETS = {
             canonical_size=112,
             head_width=256,
         ),
-        Recipe(learning_rate=1.5e-3, backbone_learning_rate=5e-4, box_samples=96),
+        Recipe(batch_size=2, learning_rate=8e-4, backbone_learning_rate=3e-4, box_samples=96),
     ),
     "r50-c4": Preset(
         ModelConfig(

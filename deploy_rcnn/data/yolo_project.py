@@ -1,5 +1,6 @@
 """What a YOLO data set says of itself: its class names, and the images of each split."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -68,7 +69,7 @@ def _places(file: Path, config: dict[str, Any], problems: list[str]) -> Iterator
         for entry in (entries if isinstance(entries, list) else [entries]) if key in SPLIT_WORDS else ():
             if not isinstance(entry, str) or entry in ("", "null", "~"):
                 continue
-            if place := next((x for x in _guesses(file.parent, config.get("path"), entry) if x.exists()), None):
+            if place := next(filter(os.path.exists, _guesses(file.parent, config.get("path"), entry)), None):
                 yield SPLIT_WORDS[key], place
             else:
                 problems.append(f"{file}: the {key} images are said to be in {entry}, and there is no such place.")
@@ -81,7 +82,7 @@ def _guesses(folder: Path, base: Any, entry: str) -> Iterator[Path]:
     ends = [parts[start:] for start in range(len(parts))]
     telling = [end for end in ends if end != ["images"]]
     yield from (folder.joinpath(*end) for end in telling)
-    yield (folder / whole.as_posix()).resolve()
+    yield Path(os.path.abspath(folder / whole.as_posix())) if parts else folder  # noqa: PTH100 (no file is touched)
     for end in telling:  # Roboflow's `valid`, in a folder that has been renamed `val`
         for word, split in SPLIT_WORDS.items():
             yield folder.joinpath(*(word if SPLIT_WORDS.get(part.lower()) == split else part for part in end))

@@ -77,7 +77,7 @@ class FasterRCNN(nn.Module):
         columns = torch.arange(images.shape[2], device=images.device) < image_sizes[:, 1:]
         # A line's pixels and channels are one axis here: runtimes are slow to broadcast along an axis of three.
         gains = (columns[:, None, :, None] / self.pixel_std).flatten(2)
-        lines = (images.flatten(2).float() - self.pixel_mean.repeat(images.shape[2])) * gains * rows[:, :, None]
+        lines = (images.float().flatten(2) - self.pixel_mean.repeat(images.shape[2])) * gains * rows[:, :, None]
         return lines.to(self.rpn.objectness.weight.dtype).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
 

@@ -19,20 +19,23 @@ def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def _on_device(weights: Sequence[float], like: Tensor) -> Tensor:
+    """Filled in where they are used: a copy from the host would wait for the GPU."""
+    return torch.cat([like.new_full((1,), weight) for weight in weights])
+
+
 def encode(boxes: Tensor, references: Tensor, weights: Sequence[float] = UNIT_WEIGHTS) -> Tensor:
     """The R-CNN deltas dx, dy, dw, dh that move `references` onto `boxes`."""
     size, reference_size = sides(boxes), sides(references)
     shift = (boxes[..., :2] + 0.5 * size) - (references[..., :2] + 0.5 * reference_size)
-    deltas = torch.cat([shift / reference_size, torch.log(size / reference_size)], -1)
-    # A tensor of the weights would have to be copied to the GPU, which waits for it.
-    return torch.stack([delta * weight for delta, weight in zip(deltas.unbind(-1), weights, strict=True)], -1)
+    return torch.cat([shift / reference_size, torch.log(size / reference_size)], -1) * _on_device(weights, boxes)
 
 
 def decode(
     deltas: Tensor, references: Tensor, weights: Sequence[float] = UNIT_WEIGHTS, limit_shrinking: bool = False
 ) -> Tensor:
     """The inverse of `encode`, in FP32, with growth clamped so that `exp` cannot overflow."""
-    deltas = deltas.float() / references.new_tensor(weights)
+    deltas = deltas.float() / _on_device(weights, references)
     size = sides(references)
     centre = deltas[..., :2] * size + (references[..., :2] + 0.5 * size)
     half = 0.5 * (deltas[..., 2:].clamp(-MAX_LOG_SCALE if limit_shrinking else None, MAX_LOG_SCALE).exp() * size)

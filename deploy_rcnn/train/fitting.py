@@ -176,6 +176,6 @@ def _pace(given: Settings, recipe: Recipe, images: int, pixels: int, machine: Ma
         "backbone_learning_rate": float(f"{rate * recipe.backbone_learning_rate / recipe.learning_rate:.2g}"),
         "weight_decay": 0.05,
         "box_samples": recipe.box_samples,
-        "averaging": 0.1,
+        "averaging": 0.15,
         "epochs": min(MAX_EPOCHS, max(MIN_EPOCHS, round(DEFAULT_STEPS / steps))),
     }

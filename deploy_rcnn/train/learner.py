@@ -59,6 +59,7 @@ class Learner:
             groups.setdefault((rate, settings.weight_decay if parameter.ndim > 1 else 0), []).append(parameter)
         self.optimiser = torch.optim.AdamW(
             [{"params": members, "peak": rate, "weight_decay": decay} for (rate, decay), members in groups.items()],
+            betas=(0.9, 0.99),
             fused=True,
         )
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=settings.precision == "fp16")

@@ -1,4 +1,4 @@
-"""The four losses: cross-entropy and smooth L1, in each of the two stages."""
+"""The four losses: cross-entropy and a box loss, in each of the two stages."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from deploy_rcnn.model.box_head import HeadOutputs
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.ops.boxes import UNIT_WEIGHTS, encode
+from deploy_rcnn.ops.boxes import UNIT_WEIGHTS, decode, encode, pairwise_iou
 from deploy_rcnn.train.sparse_rpn import rpn_at
 from deploy_rcnn.train.targets import Samples, Truth, sample_anchors, sample_proposals
 
-SMOOTH_L1_BETA = 1 / 9
+SMOOTH_L1_BETA, PROPOSAL_BOX_WEIGHT = 1 / 9, 2
 
 
 class Losses(nn.Module):
@@ -36,7 +36,7 @@ class Losses(nn.Module):
                 rpn.objectness.gather(1, anchors.index),
                 rpn.deltas.take_along_dim(anchors.index[..., None], 1),
             )
-        proposals = sample_proposals(rpn.proposals, truth, self.box_samples)
+        proposals = sample_proposals(rpn.proposals, truth, self.box_samples, len(model.description.classes))
         second = head_losses(
             model.box_head(pyramid, proposals.boxes), proposals, model.description.config.delta_weights
         )
@@ -45,22 +45,27 @@ class Losses(nn.Module):
 
 def rpn_losses(logits: Tensor, deltas: Tensor, samples: Samples) -> tuple[Tensor, Tensor]:
     objectness = F.binary_cross_entropy_with_logits(logits.float(), samples.positive.float(), reduction="none")
-    return _mean(objectness, samples), _box_loss(deltas, samples, UNIT_WEIGHTS)
+    misses = _misses(deltas, samples, UNIT_WEIGHTS)
+    return _mean(objectness, samples), PROPOSAL_BOX_WEIGHT * _mean(misses.abs().sum(-1), samples)
 
 
 def head_losses(head: HeadOutputs, samples: Samples, weights: Sequence[float]) -> tuple[Tensor, Tensor]:
-    background = head.logits.shape[-1] - 1
-    labels = samples.true_labels.where(samples.positive, background)
-    classes = F.cross_entropy(head.logits.float().transpose(1, 2), labels, reduction="none")
-    deltas = head.deltas.take_along_dim(samples.true_labels.clamp(min=0)[..., None, None], 2)[:, :, 0]
-    return _mean(classes, samples), _box_loss(deltas, samples, weights)
+    """A positive's class is to score its refined box's IoU, and the background the rest: so the best box wins NMS."""
+    labels = samples.true_labels.clamp(min=0)[..., None]
+    deltas = head.deltas.take_along_dim(labels[..., None], 2)[:, :, 0]
+    refined = decode(deltas.detach(), samples.boxes, weights)
+    iou = pairwise_iou(refined[..., None, :], samples.true_boxes[..., None, :])[..., 0, 0].where(samples.positive, 0)
+    logarithms = head.logits.float().log_softmax(-1)
+    classes = -iou * logarithms.gather(2, labels)[..., 0] - (1 - iou) * logarithms[..., -1]
+    misses = _misses(deltas, samples, weights)
+    boxes = F.smooth_l1_loss(misses, torch.zeros_like(misses), reduction="none", beta=SMOOTH_L1_BETA).sum(-1)
+    return _mean(classes, samples), _mean(boxes, samples)
 
 
-def _box_loss(deltas: Tensor, samples: Samples, weights: Sequence[float]) -> Tensor:
+def _misses(deltas: Tensor, samples: Samples, weights: Sequence[float]) -> Tensor:
     # The others' targets can be NaN, which would survive a multiplication by zero.
-    targets = encode(samples.true_boxes, samples.boxes, weights).where(samples.positive[..., None], 0)
-    losses = F.smooth_l1_loss(deltas.float(), targets, reduction="none", beta=SMOOTH_L1_BETA)
-    return _mean(losses.sum(-1) * samples.positive, samples)
+    positive = samples.positive[..., None]
+    return (deltas.float() - encode(samples.true_boxes, samples.boxes, weights).where(positive, 0)) * positive
 
 
 def _mean(losses: Tensor, samples: Samples) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
-WARMUP = 0.03
+WARMUP, DECAY = 0.03, 0.7  # shares of the run
 SLOW_STEPS = 2  # the first ones load kernels and allocate memory, and say nothing of the rest
 VALIDATING_SHARE = 0.04
 VALIDATIONS = (0.1, 0.3, 0.5, 0.7, 0.85)  # as shares of the run; there is one more at the end
@@ -35,8 +35,8 @@ class Schedule:
 
     @property
     def learning_rate_factor(self) -> float:
-        """A linear warm-up, and a cosine down to zero."""
-        return min(1, 0.01 + self.done / WARMUP) * (1 + math.cos(math.pi * self.done)) / 2
+        """A warm-up, a plateau, and a straight line down to zero."""
+        return min(1, 0.01 + self.done / WARMUP) * min(1, (1 - self.done) / DECAY)
 
     def validated(self, seconds: float) -> None:
         self.validation_seconds, self.last_validated = seconds, self.done

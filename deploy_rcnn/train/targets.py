@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from deploy_rcnn.model.rpn import Proposals
-from deploy_rcnn.ops.boxes import pairwise_iou
+from deploy_rcnn.ops.boxes import pairwise_iou, sides
 
-ANCHOR_POSITIVE_IOU, ANCHOR_NEGATIVE_IOU, ANCHOR_SAMPLES, ANCHOR_POSITIVE_SHARE = 0.7, 0.3, 256, 0.5
-PROPOSAL_POSITIVE_IOU, PROPOSAL_POSITIVE_SHARE = 0.5, 0.25
+ANCHOR_POSITIVE_IOU, ANCHOR_NEGATIVE_IOU, ANCHOR_SAMPLES, ANCHOR_POSITIVE_SHARE = 0.55, 0.3, 256, 0.5
+PROPOSAL_POSITIVE_IOU, PROPOSAL_POSITIVE_SHARE = 0.5, 0.5
+JITTERED_COPIES, JITTER = 4, 0.1  # of each true box; and how far their edges move, as a share of its sides
 _BOXES_AT_ONCE = 32  # bounds the IoU table, which has a row of 268,000 anchors a box at 800x1344
 
 
@@ -45,10 +46,15 @@ def match(candidates: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor, Tenso
     return iou, torch.stack(indices).gather(0, part[None])[0], torch.stack(bests).any(0)
 
 
-def draw(positive: Tensor, negative: Tensor, count: int, positive_share: float) -> tuple[Tensor, Tensor]:
-    """Choose at random up to `positive_share` positives, and fill up with negatives. Gives indices, and which count."""
+def draw(
+    positive: Tensor, negative: Tensor, count: int, positive_share: float, rivals: Tensor | float = 1
+) -> tuple[Tensor, Tensor]:
+    """Choose at random up to `positive_share` positives, and fill up with negatives. Gives indices, and which count.
+
+    A positive's chance falls with its number of `rivals`.
+    """
     luck = torch.rand(positive.shape, device=positive.device)
-    lucky = luck.where(positive, -1).topk(min(int(count * positive_share), luck.shape[1])).indices
+    lucky = (luck**rivals).where(positive, -1).topk(min(int(count * positive_share), luck.shape[1])).indices
     chosen = torch.zeros_like(positive).scatter_(1, lucky, True) & positive
     priority, index = torch.where(chosen, 2, luck.where(negative, -1)).topk(min(count, luck.shape[1]))
     return index, priority >= 0
@@ -61,13 +67,19 @@ def sample_anchors(anchors: Tensor, truth: Truth) -> Samples:
     return _samples(anchors[None], index, real, positive, matched, truth)
 
 
-def sample_proposals(proposals: Proposals, truth: Truth, count: int) -> Samples:
-    """The true boxes join the proposals, so that there are positives from the first step."""
-    boxes = torch.cat([proposals.boxes, truth.boxes], 1)
-    present = torch.cat([proposals.real, truth.labels >= 0], 1)
+def sample_proposals(proposals: Proposals, truth: Truth, count: int, classes: int) -> Samples:
+    """The true boxes and jittered copies join the proposals, so that every object has positives from the first step.
+
+    An image's classes get like shares of the positives: else a crowd of one would leave a rare one none.
+    """
+    copies = truth.boxes.repeat(1, JITTERED_COPIES, 1)
+    jittered = copies + torch.randn_like(copies).clamp(-4, 4) * JITTER * sides(copies).repeat(1, 1, 2)
+    boxes = torch.cat([proposals.boxes, truth.boxes, jittered], 1)
+    present = torch.cat([proposals.real, (truth.labels >= 0).repeat(1, 1 + JITTERED_COPIES)], 1)
     iou, matched, _ = match(boxes, truth.boxes)
-    positive = present & (iou >= PROPOSAL_POSITIVE_IOU)
-    index, real = draw(positive, present & ~positive, count, PROPOSAL_POSITIVE_SHARE)
+    positive, labels = present & (iou >= PROPOSAL_POSITIVE_IOU), truth.labels.gather(1, matched).clamp(min=0)
+    rivals = iou.new_zeros(len(labels), classes).scatter_add_(1, labels, positive.to(iou.dtype)).gather(1, labels)
+    index, real = draw(positive, present & ~positive, count, PROPOSAL_POSITIVE_SHARE, rivals)
     return _samples(boxes, index, real, positive, matched, truth)
 
 

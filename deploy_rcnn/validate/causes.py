@@ -21,7 +21,7 @@ EXPLANATIONS = {
     "normalisation": "the pixels' mean or deviation differs",
     "padding": "what lies outside the image is not zeroed alike",
     "FP16 overflow": "that layer's output passes 65504",
-    "badly quantised layer": "that layer's range or weights do not suit its precision",
+    "badly quantised layer": "the steps of its input or of its weights do not suit their values",
     "layer": "its weights differ, or an operation just before it does",
     "wrong level": "boxes are cropped from another level of the pyramid",
     "half-pixel shift": "ROIAlign is aligned on one side and not on the other",

@@ -14,9 +14,9 @@ STUDIO = [
     {"points": [[50, 20], [90, 50], [70, 90]], "polygonlabels": ["dog"], "original_width": 200},
 ]
 YOLO_ROWS = "1 0.2 0.3 0.2 0.4\n0 0.5 0.2 0.9 0.5 0.7 0.9\n"
-VOC_BOX = (
-    "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>\n"
-)
+CORNERS = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+VOC_BOX = f"<object><name>{{}}</name><bndbox>{CORNERS}</bndbox></object>\n"
+VOC_BOXES = VOC_BOX.format("gâteau", 20, 10, 60, 50) + VOC_BOX.format("dog", 100, 20, 180, 90)
 FORMATS = {
     "COCO": {
         "a.json": {
@@ -28,9 +28,7 @@ FORMATS = {
             ],
         }
     },
-    "Pascal VOC": {
-        "a.xml": f"<annotation>{VOC_BOX.format('gâteau', 20, 10, 60, 50)}{VOC_BOX.format('dog', 100, 20, 180, 90)}</annotation>"
-    },
+    "Pascal VOC": {"a.xml": f"<annotation>{VOC_BOXES}</annotation>"},
     "YOLO": {"data.yaml": "path: /gone/set\ntrain: images\nnames:\n  1: gâteau\n  0: dog\n", "labels/a.txt": YOLO_ROWS},
     "YOLO darknet": {"obj.names": "dog\ngâteau\n", "train.txt": "data\\images\\a.jpg\n", "images/a.txt": YOLO_ROWS},
     "YOLO labelImg": {"labels/classes.txt": "dog\ngâteau\n", "labels/a.txt": YOLO_ROWS},
@@ -154,8 +152,10 @@ def test_a_yolo_row_that_is_ambiguous_is_named(tmp_path, row, message):
 
 
 def test_cvat_turns_boxes_about_their_centre_and_reads_tracks(tmp_path):
-    shapes = '<box label="a" xtl="80" ytl="40" xbr="120" ybr="60" rotation="90"/><ellipse label="a" cx="50" cy="50" rx="20" ry="5"/>'
-    track = '<track label="a"><box frame="7" xtl="1" ytl="2" xbr="3" ybr="4" outside="0"/><box frame="8" outside="1"/></track>'
+    shapes = '<box label="a" xtl="80" ytl="40" xbr="120" ybr="60" rotation="90"/>'
+    shapes += '<ellipse label="a" cx="50" cy="50" rx="20" ry="5"/>'
+    track = '<track label="a"><box frame="7" xtl="1" ytl="2" xbr="3" ybr="4" outside="0"/>'
+    track += '<box frame="8" outside="1"/></track>'
     text = f'<annotations><image name="a.jpg">{shapes}<points label="a" points="1,2"/></image>{track}</annotations>'
     dataset = read_dataset(write(tmp_path, {"x.xml": text}, ["a.jpg", "frame_000007.PNG"]))
     assert boxes_of(dataset) == [[("a", 90, 30, 110, 70), ("a", 30, 45, 70, 55)], [("a", 1, 2, 3, 4)]]

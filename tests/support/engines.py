@@ -23,7 +23,7 @@ from deploy_rcnn.engine import plan, twin
 from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.model import cuda_graphs
-from deploy_rcnn.runtime import cuda, tensorrt
+from deploy_rcnn.runtime import cuda, onnx_runtime, tensorrt
 from deploy_rcnn.runtime.cuda import Gpu, host_view
 from deploy_rcnn.workflows import building
 
@@ -42,6 +42,7 @@ class StandIn:
         monkeypatch.setitem(sys.modules, "tensorrt", self.library)
         monkeypatch.setattr(cuda_graphs, "Recorder", self._recorder)
         monkeypatch.setattr(cuda, "call", self._call)
+        monkeypatch.setattr(onnx_runtime, "find_gpu", lambda: None)
         monkeypatch.setattr(tensorrt, "find_gpu", lambda: self.gpu)
         for module in (building, twin):
             monkeypatch.setattr(module, "find_toolchain", self.toolchain)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from torchvision.models.detection._utils import Matcher
+from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.roi_heads import fastrcnn_loss
 
 from deploy_rcnn.description import Description
@@ -31,7 +31,7 @@ def test_anchors_are_labelled_as_torchvision_labels_them():
     anchors, counts = boxes(20000), (70, 3)
     samples = sample_anchors(anchors, truth := truth_of(*counts))
     for image, count in enumerate(counts):
-        theirs = Matcher(0.7, 0.3, True)(torchvision.ops.box_iou(truth.boxes[image, :count], anchors))
+        theirs = Matcher(0.55, 0.3, True)(torchvision.ops.box_iou(truth.boxes[image, :count], anchors))
         chosen, positive = theirs[samples.index[image]], samples.positive[image]
         assert samples.real[image].sum() == len(set(samples.index[image].tolist())) == 256
         assert positive.sum() == min(128, (theirs >= 0).sum())
@@ -40,18 +40,18 @@ def test_anchors_are_labelled_as_torchvision_labels_them():
     assert samples.positive[0].sum() == 128 > samples.positive[1].sum() > 0
 
 
-def test_proposals_are_a_quarter_positive_at_most_and_never_padding():
+def test_proposals_are_half_positive_at_most_and_never_padding():
     truth = truth_of(60, 2)
-    samples = sample_proposals(Proposals(torch.tensor([[500], [10]]), boxes(2, 500)), truth, 64)
-    assert samples.real.sum(1).tolist() == [64, 12]
-    assert samples.positive.sum(1).tolist() == [16, 2]
+    samples = sample_proposals(Proposals(torch.tensor([[500], [10]]), boxes(2, 500)), truth, 64, 3)
+    assert samples.real.sum(1).tolist() == [64, 10 + 2 * 5]
+    assert samples.positive.sum(1).tolist() == [32, pytest.approx(9, abs=1)]
     best = torchvision.ops.box_iou(samples.boxes[0], truth.boxes[0]).amax(1)
     assert torch.equal(samples.positive[0], best >= 0.5)
 
 
-def test_the_box_heads_losses_are_torchvisions():
+def test_the_box_heads_losses_are_torchvisions_with_the_iou_as_a_soft_label():
     torch.manual_seed(0)
-    samples = sample_proposals(Proposals(torch.tensor([[500], [10]]), boxes(2, 500)), truth_of(60, 2), 64)
+    samples = sample_proposals(Proposals(torch.tensor([[500], [10]]), boxes(2, 500)), truth_of(60, 2), 64, 3)
     head, real, weights = (
         HeadOutputs(None, torch.randn(2, 64, 4), torch.randn(2, 64, 3, 4)),
         samples.real,
@@ -63,7 +63,21 @@ def test_the_box_heads_losses_are_torchvisions():
         [((samples.true_labels + 1) * samples.positive)[real]],
         [encode(samples.true_boxes, samples.boxes, weights)[real]],
     )
-    torch.testing.assert_close(head_losses(head, samples, weights), theirs)
+    labels, soft = samples.true_labels[real], torch.zeros(real.sum(), 4)
+    refined = BoxCoder(weights).decode_single(head.deltas[real][range(len(labels)), labels], samples.boxes[real])
+    soft[range(len(labels)), labels] = (
+        torchvision.ops.box_iou(refined, samples.true_boxes[real]).diag() * samples.positive[real]
+    )
+    soft[:, -1] = 1 - soft.sum(1)
+    classes = torch.nn.functional.cross_entropy(head.logits[real], soft)
+    torch.testing.assert_close(head_losses(head, samples, weights), (classes, theirs[1]))
+
+
+def test_one_rare_object_in_a_crowd_gets_its_positives():
+    torch.manual_seed(0)
+    truth = Truth(boxes(1, 200, extent=5000), torch.tensor([[1] + [0] * 199]))
+    samples = sample_proposals(Proposals(torch.tensor([[1]]), boxes(1, 1)), truth, 64, 2)
+    assert (samples.true_labels[samples.positive] == 1).sum() >= 4  # by chance it would be 0.16
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

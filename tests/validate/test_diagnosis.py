@@ -67,16 +67,20 @@ def shift_the_anchors(model):
 
 
 def overflow(model):
-    for layer, gain in (("0.weight", 2**8), ("0.bias", 2**8), ("2.weight", 2**-8)):
-        for _ in range(2):
-            change_weight(model, f"box_head.trunk.{layer}", lambda x, gain=gain: x * np.float16(gain))
+    for name in ("0.weight", "0.bias_fp16") * 2:
+        change_weight(model, f"box_head.trunk.{name}", lambda x: x * np.float16(2**8))
 
 
-def narrow_range(model):
-    change_weight(
-        model, f"{layers(model)['backbone.layer2.0.conv1'][0].input[1]}_q", lambda x: (x // 48 * 48).astype("i1")
+def coarse_steps(model):
+    """As if calibration had met one huge outlier."""
+    change_weight(model, f"{layers(model)['backbone.conv1.3'][0].input[0]}_scale", lambda scale: scale * 300)
+
+
+def another_mean(model):
+    (mean,) = (
+        x for x in model.graph.initializer if x.dims == [3] and abs(onnx.numpy_helper.to_array(x)[0] - 123.675) < 0.01
     )
-    change_weight(model, "backbone.layer2.0.conv1.weight_scale", lambda x: x * 3)
+    change_weight(model, mean.name, lambda x: x * 0 + 127.5)
 
 
 ALIGN, STEM = "MultiLevelRoiAlign", "backbone.conv1.0"
@@ -85,7 +89,7 @@ FAULTS = {
     "another filter": ("fp32", redescribe(resize={"method": "opencv"}), "input", None, "resizing"),
     "BGR pixels": ("fp32", before_the_first_layer("Gather", np.array([2, 1, 0])), "pyramid", None, "channel order"),
     "BGR weights": ("fp32", weight(f"{STEM}.weight", lambda x: x[:, ::-1].copy()), "pyramid", None, "channel order"),
-    "another mean": ("fp32", weight("pixel_mean", lambda x: x * 0 + 127.5), "pyramid", None, "normalisation"),
+    "another mean": ("fp32", another_mean, "pyramid", None, "normalisation"),
     "pixels over 255": ("fp32", before_the_first_layer("Mul", np.float32(0.9)), "pyramid", None, "normalisation"),
     "pixels moved": (
         "fp32",
@@ -133,7 +137,7 @@ FAULTS = {
     "the last NMS": ("fp32", attribute("BatchedNms", "iou_threshold", 0.95, 1), "detections", None, "selection"),
     "an overflow": ("fp16", overflow, "head outputs", "box_head.trunk.0", "FP16 overflow"),
     "not aligned, in FP16": ("fp16", attribute(ALIGN, "aligned", 0), "crops", None, "half-pixel shift"),
-    "bad steps": ("int8", narrow_range, "pyramid", "backbone.layer2.0.conv1", "badly quantised layer"),
+    "bad steps": ("int8", coarse_steps, "pyramid", "backbone.conv1.3", "badly quantised layer"),
     "one sample a bin, in INT8": ("int8", attribute(ALIGN, "sampling_ratio", 1), "crops", None, "sampling"),
 }
 

@@ -20,7 +20,8 @@ INSPECT = """<script>addEventListener("load", async () => {
   document.body.dataset.found = JSON.stringify({
     title: document.title, text: document.body.innerText, sizes, injected: all("img").length,
     tips: all("rect title").map(each => each.textContent), fetched: performance.getEntriesByType("resource").length,
-    boxes: ["reference", "candidate"].map(side => all(`.${side} rect`).filter(x => x.getBoundingClientRect().width > 5).length),
+    boxes: ["reference", "candidate"].map(
+      side => all(`.${side} rect`).filter(x => x.getBoundingClientRect().width > 5).length),
     bars: all("#stages .pass, #stages .fail").map(each => [each.className, each.getBoundingClientRect().width]),
     overflows: document.documentElement.scrollWidth > innerWidth});
 })</script>"""
