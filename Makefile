@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-slow test-frameworks gpu-check lint format
+.PHONY: install demo test test-slow test-frameworks test-installs gpu-check lint format
 
 install: $(INSTALLED)
 
@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/deploy-rcnn demo
 
 test: install
-	$(BIN)/pytest -m "not slow and not frameworks"
+	$(BIN)/pytest -m "not slow and not frameworks and not installs"
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -38,6 +38,13 @@ FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
 
 test-frameworks: install $(FRAMEWORKS)
 	$(BIN)/pytest -m frameworks
+
+.frameworks/python310/installed:
+	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.10 pip
+	touch $@
+
+test-installs: install .frameworks/python310/installed
+	$(BIN)/pytest -m installs
 
 # It installs nothing, so that it also runs with no network, on whatever Python has PyTorch.
 gpu-check:

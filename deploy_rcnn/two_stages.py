@@ -1,5 +1,6 @@
 """The two stages of a checkpoint, each on its own. Both need PyTorch."""
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model.backend import find_device, without_tf32
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.model_files import check_hints, load_model
+from deploy_rcnn.ops import kernels
 from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
 from deploy_rcnn.runtime.pipeline import unpack
 
@@ -54,7 +56,8 @@ class FastRCNN(_Stage):
         if given.shape[1:] != (4,) or not np.isfinite(given).all() or (given[:, 2:] < given[:, :2]).any():
             raise UserError("Proposals are an [N, 4] array of finite x1, y1, x2, y2, with x1 <= x2 and y1 <= y2.")
         image, pyramid, sizes = self._features(source)
-        boxes = torch.zeros(1, max(1, len(given)), 4)
+        step = 256 if kernels.run_on(self._device) else 1  # kernels are compiled for a number of rows
+        boxes = torch.zeros(1, step * max(1, math.ceil(len(given) / step)), 4)
         boxes[0, : len(given)] = torch.from_numpy(image.to_network(given))
         rows = Proposals(sizes.new_tensor([[len(given)]]), boxes.to(self._device))
         outputs = self._model.box_head.detect(self._model.box_head(pyramid, rows.boxes), rows, sizes)

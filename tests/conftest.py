@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from deploy_rcnn import cli, workflows
+from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.engine.toolchain import NoTensorRT, find_toolchain
 from deploy_rcnn.runtime.cuda import find_gpu
 
@@ -61,10 +62,17 @@ def trained(demo):
 
 
 @pytest.fixture(scope="session")
-def reduced(trained, tmp_path_factory):
+def plenty(trained, tmp_path_factory):
+    """Enough drawings for a fifth of a point of AP to be more than noise, with the FP32 model's AP on them."""
+    write_shapes(data := tmp_path_factory.mktemp("plenty"), {"train": 32, "val": 150, "test": 400}, (128, 171), seed=1)
+    return SimpleNamespace(data=data, ap=workflows.evaluate(trained.onnx, data, device="cpu").metrics.ap)
+
+
+@pytest.fixture(scope="session")
+def reduced(trained, plenty, tmp_path_factory):
     """The demo's ONNX file in each precision."""
     folder = tmp_path_factory.mktemp("reduced")
-    export = partial(workflows.export, trained.onnx, data=trained.data)
+    export = partial(workflows.export, trained.onnx, data=plenty.data)
     return {"fp32": trained.onnx} | {name: export(folder / f"{name}.onnx", precision=name) for name in ("fp16", "int8")}
 
 

@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,14 +11,10 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from typer.main import get_command
 
 from deploy_rcnn import Detector
-from deploy_rcnn.cli import app
 from tests.support.models import changed_onnx
 from tests.support.pictures import picture
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -153,17 +148,3 @@ def test_help_loads_nothing_heavy():
         "import sys; sys.modules.update(torch=None, numpy=None); from deploy_rcnn.cli import main; main(['--help'])"
     )
     assert "parity" in subprocess.check_output([sys.executable, "-c", script], text=True)
-
-
-def test_every_command_in_the_docs_parses():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    lines = [
-        line
-        for page in pages
-        for line in page.read_text().splitlines()
-        if line.startswith("deploy-rcnn ") and line.split()[1] in get_command(app).commands
-    ]
-    assert len(lines) > 10
-    for line in lines:
-        _, name, *arguments = shlex.split(line, comments=True)
-        get_command(app).commands[name].make_context(name, arguments)

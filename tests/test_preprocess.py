@@ -55,3 +55,17 @@ def test_16_bits_are_scaled_not_clipped(tmp_path, suffix):
 def test_an_array_that_is_no_rgb_image_is_refused(array):
     with pytest.raises(UserError, match=r"uint8 \[height, width, 3\]"):
         load_image(array)
+
+
+@pytest.mark.parametrize("method", ["pillow", "opencv", "torchvision"])
+def test_a_box_comes_back_from_any_resize_to_where_its_pixels_were(method):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        (height, width), (x, y) = rng.integers(100, 300, 2), rng.integers(10, 40, 2)
+        pixels = np.zeros((height, width, 3), np.uint8)
+        pixels[y : y + 40, x : x + 50] = 255
+        image = prepare(pixels, Resize(int(rng.integers(300, 500)), 900, (320, 480) if x % 2 else None, method=method))
+        rows, columns = (image.pixels[..., 0] > 127).nonzero()
+        seen = np.float32([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
+        np.testing.assert_allclose(image.to_original(seen), [[x, y, x + 50, y + 40]], atol=0.6)
+        np.testing.assert_allclose(image.to_network(image.to_original(seen)), seen, atol=1e-3)

@@ -3,7 +3,7 @@
 python -m tools.cpu_speed DATA OUT [PART...]
 
 DATA is a labelled data set. The weights that are fine-tuned on it stay in OUT for the next run. The parts are `peer`,
-`optimize` and `presets`.
+`optimize`, `accuracy` and `presets`.
 """
 
 import json
@@ -144,6 +144,21 @@ def optimize(dataset: Dataset, out: Path) -> None:
     print(f"an image file: {ours:.1f} ms against {theirs:.1f}, {theirs / ours:.2f}x")
 
 
+def accuracy(dataset: Dataset, out: Path) -> None:
+    """The gate sees the validation split, and these are scores on the test split."""
+    from deploy_rcnn.workflows.training import learn_only
+
+    for name, options in {"mobile": {"minutes": 10}, "r18-fpn": {"epochs": 3, "short_side": 256}}.items():
+        if not (checkpoint := out / name / "best.safetensors").exists():
+            learn_only(dataset.path, out / name, model=name, **options)  # type: ignore[arg-type]
+        files = {"fp32": workflows.export(checkpoint, out / f"{name}-fp32.onnx")}
+        for precision in ("fp16", "int8"):
+            path = out / f"{name}-{precision}.onnx"
+            files[precision] = workflows.export(files["fp32"], path, precision=precision, data=dataset.path)
+        scores = {key: workflows.evaluate(path, dataset.path, device="cpu").metrics.ap for key, path in files.items()}
+        print(name, "AP:", ", ".join(f"{key} {100 * ap:.2f}" for key, ap in scores.items()), flush=True)
+
+
 def presets(dataset: Dataset, out: Path) -> None:
     """Milliseconds an image in the network alone, with lively random weights and every layer that can be in INT8."""
     import torch
@@ -175,7 +190,7 @@ def main(data: str, out: str, *parts: str) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("deploy_rcnn").setLevel(logging.INFO)
     Path(out).mkdir(parents=True, exist_ok=True)
-    for part in (peer, optimize, presets):
+    for part in (peer, optimize, accuracy, presets):
         if part.__name__ in parts or not parts:
             part(read_dataset(Path(data)), Path(out))
 

@@ -21,7 +21,7 @@ from deploy_rcnn.importers import import_model
 from deploy_rcnn.model.acceleration import DTYPES
 from deploy_rcnn.preprocess import pad_batch
 from deploy_rcnn.train.batches import Batch
-from deploy_rcnn.train.learner import Learner, fastest_precision
+from deploy_rcnn.train.learner import Learner, fastest_precision, keeping_freed_memory
 from deploy_rcnn.train.settings import Settings
 from deploy_rcnn.train.targets import Truth
 from deploy_rcnn.train.team import Team
@@ -74,7 +74,8 @@ def steps(device: str, backbone: str, size: Size, batch: int, proposals: int = 1
 
 if __name__ == "__main__":
     for name, input_size in (("resnet50", (480, 640)), ("resnet18", (256, 352))):
-        times: Any = side_by_side(dict(steps("cpu", name, input_size, 2)), 3)
+        with keeping_freed_memory():  # as in our training; the peer gains from it too
+            times: Any = side_by_side(dict(steps("cpu", name, input_size, 2)), 3)
         cells = ", ".join(f"{who} {seconds:.2f} s" for who, seconds in times.items())
         print(
             name, "FPN, 2 x {}x{}:".format(*input_size), cells, f"- {1 / times.pop('ours') * min(times.values()):.2f}x"

@@ -143,7 +143,7 @@ def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: 
     """As they come. Where they go to files, only a count is printed."""
     from deploy_rcnn.predictions.tables import JsonList
 
-    document, count = JsonList(lambda content: sys.stdout.write(content.decode())), 0
+    document, count = JsonList(sys.stdout.buffer.write), 0
     try:
         for count, prediction in enumerate(predictions, start=1):  # noqa: B007
             if as_json:

@@ -1,6 +1,7 @@
 """Scoring and timing candidates, over input sizes and precisions, and confirming the fastest."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import deepcopy
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from deploy_rcnn.config import Size
+from deploy_rcnn.config import Resize, Size
 from deploy_rcnn.errors import CheckFailed
 from deploy_rcnn.precision.gate import Evidence, Gate
 from deploy_rcnn.precision.reduction import Reduction
@@ -20,9 +21,9 @@ from deploy_rcnn.validate.benchmark import benchmark
 
 log = logging.getLogger(__name__)
 
-SCALES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
+SCALES = [step / 25 for step in range(7, 25)]
 TIMED_SECONDS, TIMED_IMAGES = 1.0, 8
-REDUCED = 2  # of the fastest FP32 candidates
+REDUCED, MOST_GAINED = 2, 2.0  # of the fastest FP32 candidates; the second only if it is within that factor
 WORTH_TAKING = 0.97  # of the time; a smaller gain may be noise
 
 Opener = Callable[[onnx.ModelProto], AbstractContextManager[Backend]]
@@ -74,16 +75,16 @@ class Search:
         return trial
 
     def try_smaller_inputs(self, model: onnx.ModelProto) -> None:
-        """Until two in a row cost too much: one alone may be noise."""
-        description, failures = description_of(model), 0
-        for resize in dict.fromkeys(description.config.resize.scaled(scale) for scale in SCALES):
-            if resize != description.config.resize and failures < 2:
-                usual = resize.usual_input_size(map(upright_size, self.evidence.calibration))
-                smaller = deepcopy(model)
-                describe(
-                    smaller, replace(description, config=replace(description.config, resize=resize), usual_size=usual)
-                )
-                failures = failures + 1 if self.try_out(smaller).ap_drop > self.allowed else 0
+        """By bisection, for the smallest that passes."""
+        description = description_of(model)
+
+        def passes(resize: Resize) -> bool:
+            usual, smaller = resize.usual_input_size(map(upright_size, self.evidence.calibration)), deepcopy(model)
+            describe(smaller, replace(description, config=replace(description.config, resize=resize), usual_size=usual))
+            return self.try_out(smaller).ap_drop <= self.allowed
+
+        own = description.config.resize
+        bisect_left([resize for resize in dict.fromkeys(map(own.scaled, SCALES)) if resize != own], True, key=passes)
 
     def passing(self) -> list[tuple[Trial, onnx.ModelProto]]:
         """The fastest first."""
@@ -91,6 +92,8 @@ class Search:
 
     def try_precisions(self, precisions: Sequence[str]) -> None:
         for trial, model in self.passing()[:REDUCED]:
+            if self.passing()[0][0].milliseconds * MOST_GAINED < trial.milliseconds:
+                break
             reduction = Reduction(model, self.evidence, self.allowed - trial.ap_drop, progress=self.progress)
             for precision in precisions:
                 if precision == "int8":  # if it is no faster with every layer, sparing some is not worth the search

@@ -3,6 +3,8 @@
 import ctypes
 import math
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -31,12 +33,22 @@ def fastest_precision(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """glibc returns large blocks to the system at once, and faulting them in again takes an eighth of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 2**26)
+        libc.mallopt(mmap_max, 2**16)
+        libc.mallopt(mmap_threshold, 2**25)  # setting any of these ends glibc's own tuning, so take where that ends up
+        libc.malloc_trim(0)
 
 
 class Learner:
@@ -47,8 +59,6 @@ class Learner:
         self._unread: list[tuple[Tensor, list[Path]]] = []
         if pretrained:
             prepare_fine_tuning(model.backbone, model.box_head.convolutions)
-        if team.device.type == "cpu":
-            _keep_freed_memory()
         self.losses: nn.Module = Losses(accelerated(model), settings.box_samples or 0)
 
         running = {id(x) for x in self.losses.parameters() if x.requires_grad}
@@ -75,7 +85,8 @@ class Learner:
     def step(self, batch: Batch, learning_rate_factor: float) -> None:
         """Learn from one batch. Nothing here waits for a GPU: `read_losses` does."""
         settings, device = self.settings, self.team.device
-        torch.manual_seed(hash((settings.seed or 0, self.steps, self.team.rank)))  # so a resume needs no random state
+        seed = hash((settings.seed or 0, self.steps, self.team.rank))  # so that a resume needs no random state
+        (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
         inputs = (batch.images, batch.image_sizes, *batch.truth)
         images, image_sizes, *truth = (x.to(device, non_blocking=device.type == "cuda") for x in inputs)
         with torch.autocast(device.type, DTYPES[settings.precision or "fp32"], settings.precision != "fp32"):

@@ -84,6 +84,8 @@ class Loop:
                     self._losses += self.learner.read_losses()
                     journal.add(self._entry(self._validate() if validating else None))
                     entered = schedule.done
+                elif not journal:
+                    self._losses.clear()
                 if journal and (validating or saving):
                     next_save = self._save()
                 self.progress("Training", schedule.done)

@@ -24,7 +24,7 @@ from deploy_rcnn.run_files import BEST, LAST, SETTINGS, SPLIT
 from deploy_rcnn.train import fitting, setup
 from deploy_rcnn.train.batches import Loader
 from deploy_rcnn.train.journal import write_plots
-from deploy_rcnn.train.learner import Learner, fastest_precision
+from deploy_rcnn.train.learner import Learner, fastest_precision, keeping_freed_memory
 from deploy_rcnn.train.loop import Loop
 from deploy_rcnn.train.schedule import Schedule
 from deploy_rcnn.train.settings import Settings
@@ -77,7 +77,8 @@ def learn(
             step=standing.step,
             done=standing.done,
         )
-        Loop(folder, learner, loader, validation, schedule, standing, started, progress).run()
+        with keeping_freed_memory():
+            Loop(folder, learner, loader, validation, schedule, standing, started, progress).run()
     if not team.leads:
         return None
     assert standing.best

@@ -27,7 +27,7 @@ class Schedule:
         if self.steps is not None:
             self.done = self.step / self.steps
             return
-        if self.step > SLOW_STEPS and not self.last_validated:
+        if self.step > SLOW_STEPS and self.validation_steps:
             self.validation_seconds = min(self.validation_seconds or math.inf, self.validation_steps * step_seconds)
         # This step's part of the time that was left; so validation, which takes no steps, does not skip any rates.
         left = self.deadline - self.validation_seconds - time.monotonic()
@@ -40,6 +40,7 @@ class Schedule:
 
     def validated(self, seconds: float) -> None:
         self.validation_seconds, self.last_validated = seconds, self.done
+        self.validation_steps = 0
 
     @property
     def validation_is_due(self) -> bool:

@@ -120,11 +120,7 @@ def _resumed(folder: Path, given: Settings) -> Settings:
     if not (folder / run_files.SETTINGS).is_file():
         raise UserError(f"{folder} holds no run to resume. --init starts a new one from a checkpoint.")
     saved = read_settings(folder / run_files.SETTINGS)
-    if (
-        (folder / run_files.BEST).exists()
-        and not (folder / run_files.LAST).exists()
-        and (folder / run_files.ONNX_FILE).exists()
-    ):
+    if (folder / run_files.ONNX_FILE).exists() and not (folder / run_files.LAST).exists():
         raise UserError(f"{folder} is finished, and its {run_files.LAST} is gone. --init starts a new run from it.")
     for name, value in given.given().items():
         if name not in (*PATHS, "device") and value != getattr(saved, name):

@@ -33,7 +33,8 @@ FORMATS = {
     "YOLO darknet": {"obj.names": "dog\ngâteau\n", "train.txt": "data\\images\\a.jpg\n", "images/a.txt": YOLO_ROWS},
     "YOLO labelImg": {"labels/classes.txt": "dog\ngâteau\n", "labels/a.txt": YOLO_ROWS},
     "CVAT": {
-        "annotations.xml": '<annotations>\n<image name="a.jpg"><box label="gâteau" xtl="20" ytl="10" xbr="60" ybr="50"/>\n'
+        "annotations.xml": '<annotations>\n<image name="a.jpg">'
+        '<box label="gâteau" xtl="20" ytl="10" xbr="60" ybr="50"/>\n'
         '<polygon label="dog" points="100,20;180,50;140,90"/><tag label="day"/></image></annotations>'
     },
     "labelme": {

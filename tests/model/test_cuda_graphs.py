@@ -52,12 +52,12 @@ def test_each_shape_is_recorded_once_and_threads_keep_their_images(
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("precision", "allowed"), [("fp16", 0.002), ("bf16", 0.02)])
-def test_half_precision_keeps_the_ap(trained, demo, device, precision, allowed):
+def test_half_precision_keeps_the_ap(trained, plenty, device, precision, allowed):
     full, half = (Detector(trained.checkpoint, device, precision=name)(picture()) for name in ("fp32", precision))
     assert half.boxes.dtype == np.float32
     assert not np.array_equal(full.boxes, half.boxes)
-    ap = workflows.evaluate(trained.checkpoint, trained.data, device=device, precision=precision).metrics.ap
-    assert ap == pytest.approx(demo.test.metrics.ap, abs=allowed)
+    ap = workflows.evaluate(trained.checkpoint, plenty.data, device=device, precision=precision).metrics.ap
+    assert ap == pytest.approx(plenty.ap, abs=allowed)
 
 
 def test_an_overflow_in_fp16_is_an_error_and_not_an_empty_result(trained, tmp_path):

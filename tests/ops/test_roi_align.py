@@ -124,3 +124,19 @@ def test_the_gradient_is_torchvisions(op_device, levels, sampling_ratio, aligned
     inputs = [level.to(op_device) for level in features], boxes.to(op_device)
     crops = differentiable_roi_align(*inputs, strides, areas, 3, sampling_ratio, aligned).cpu()
     torch.testing.assert_close(torch.autograd.grad(crops, features, gradient), torch.autograd.grad(total, features))
+
+
+@pytest.mark.parametrize("sampling_ratio", [0, 2])
+def test_it_is_linear_in_the_features(run_op, sampling_ratio):
+    rng = np.random.default_rng(sampling_ratio)
+    (first, second), boxes = rng.normal(size=(2, 1, 8, 12, 16)).astype("f4"), random_boxes(rng, (1, 6), extent=50) - 8
+    a, b, mixed = (crop(run_op, [x], boxes, [4], [0.0], 2, sampling_ratio) for x in (first, second, 3 * first - second))
+    assert np.abs(a).max() > 0.1
+    np.testing.assert_allclose(mixed, 3 * a - b, atol=1e-5)
+
+
+def test_padded_rows_anywhere_get_the_crop_of_their_own_image(run_op):
+    features, boxes = np.arange(3, dtype="f4")[:, None, None, None] + np.ones((3, 8, 6, 6), "f4"), np.zeros((3, 5, 4))
+    boxes[0], boxes[1, 1::2] = [1, 1, 9, 9], [2, 2, 8, 8]
+    crops = crop(run_op, [features], boxes, [4], [0.0], 2)
+    np.testing.assert_allclose(crops, np.broadcast_to(features[:, None, :2, :2, :1], crops.shape), rtol=1e-6)
