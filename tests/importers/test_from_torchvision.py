@@ -59,6 +59,7 @@ def test_weights_as_people_save_them_find_what_torchvision_finds(theirs, tmp_pat
     assert_same(theirs.found, found_in(open_backend(path, "cpu"), theirs.pixels), at_least=50)
 
 
+@pytest.mark.slow
 def test_a_live_model_exports_with_its_own_settings(theirs, tmp_path):
     anchors = AnchorGenerator(((12, 20), (30, 44), (60, 80), (100, 130), (160, 200)), ((0.7, 1.5),) * 5)
     settings = {
@@ -173,6 +174,7 @@ def test_parity_runs_the_real_torchvision_and_says_when_it_has_not(theirs, tmp_p
     assert (wrong["verdict"], wrong["stage"]) == ("fail", "crops")
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_a_new_class_list(theirs, trained, tmp_path, command):
     labels = json.loads((trained.data / "val/annotations.json").read_text())
     labels["images"], labels["annotations"] = (

@@ -51,7 +51,9 @@ def test_each_shape_is_recorded_once_and_threads_keep_their_images(
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("precision", "allowed"), [("fp16", 0.002), ("bf16", 0.02)])
+@pytest.mark.parametrize(
+    ("precision", "allowed"), [("fp16", 0.002), pytest.param("bf16", 0.02, marks=pytest.mark.slow)]
+)
 def test_half_precision_keeps_the_ap(trained, plenty, device, precision, allowed):
     full, half = (Detector(trained.checkpoint, device, precision=name)(picture()) for name in ("fp32", precision))
     assert half.boxes.dtype == np.float32

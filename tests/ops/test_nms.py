@@ -54,6 +54,7 @@ def test_agrees_with_the_loop(run_op, shape, max_output, dtype):
         assert_rows(outputs, image, boxes[image], scores[image], kept)
 
 
+@pytest.mark.slow
 def test_6000_boxes_in_a_group_agree_with_torchvision(run_op):
     rng = np.random.default_rng(1)
     boxes = random_boxes(rng, (6000,), extent=120)

@@ -1,7 +1,7 @@
 """Files as released versions wrote them, which every later one must open. They are never written again.
 
-`0.1.0` holds a very small model with random weights, and what that release found with it in `picture.png`. `0.2.0` holds
-a run of it on `write_shapes` data that was stopped part-way.
+`0.1.0` holds a very small model with random weights, and what that release found with it in `picture.png`. `0.2.0`
+holds a run of it on `write_shapes` data that was stopped part-way.
 """
 
 import json

@@ -175,7 +175,8 @@ def test_the_assertion_names_the_fault_and_takes_nothing_found_for_no_proof(trai
         assert_parity(trained.checkpoint, trained.onnx, data=[picture().point(lambda _: 50)])
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
 def test_honest_exports_raise_no_alarm(trained, tmp_path, seed):
     """Each seed has weights, settings and images of its own."""
     rng = np.random.default_rng(seed)
