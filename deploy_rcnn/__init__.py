@@ -4,6 +4,7 @@
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from deploy_rcnn.errors import CheckFailed, UserError
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from deploy_rcnn.two_stages import FastRCNN, ProposalGenerator
 
 __all__ = ["CheckFailed", "Detections", "Detector", "FastRCNN", "ImportHints", "ProposalGenerator", "UserError"]
+
+# ONNX Runtime would report its use, with a device identifier, to its makers. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # So that `--help` does not wait for NumPy, and `Detector` does not need PyTorch.
 _LAZY = {

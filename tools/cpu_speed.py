@@ -22,7 +22,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from deploy_rcnn import Detector, ImportHints, workflows
 from deploy_rcnn.config import Resize
@@ -59,10 +58,12 @@ def _fine_tuned(path: Path, make: Callable[[], Any], dataset: Dataset, steps: in
     return model.eval()
 
 
-def _session(path: Path) -> onnxruntime.InferenceSession:
+def _session(path: Path, profiled: bool = False) -> Any:
     """Plain ONNX Runtime, whose idle threads leave the cores to the next session."""
+    import onnxruntime  # after deploy_rcnn, which turns its telemetry off
+
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level, options.enable_profiling, options.profile_file_prefix = 3, profiled, str(path)
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
@@ -107,9 +108,7 @@ def peer(dataset: Dataset, out: Path) -> None:
 
 
 def _dense_share(path: Path, feeds: dict[str, np.ndarray]) -> float:
-    options = onnxruntime.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = True, str(path)
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = _session(path, profiled=True)
     for _ in range(2):
         session.run(None, feeds)
     events = json.loads((profile := Path(session.end_profiling())).read_text())
