@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
     "proposals": {
-        "narrow_chunk": (8192, 4096, 16384),
-        "narrow_warps": (16, 8, 32),
+        "narrow_chunk": (8192, 4096),
+        "narrow_warps": (16, 8),
         "rank_rows": (32, 8, 16),
         "rank_columns": (128, 256),
     },
@@ -18,7 +18,7 @@ CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
         "sort_columns": (128, 256),
         "overlap_rows": (128, 64),
         "overlap_lanes": (8, 4, 32),
-        "resolve_tile": (8192, 2048, 4096),  # words x rows that one program holds
+        "resolve_tile": (8192, 4096),  # words x rows that one program holds
         "resolve_warps": (8, 4, 16),
         "merge_rows": (32, 16),
     },

@@ -33,6 +33,7 @@ def test_a_part_that_runs_out_of_time_is_reported_and_the_rest_goes_on(tmp_path)
 def test_the_engines_part_runs_on_the_stand_in(stand_in, monkeypatch):
     for module in (engines, op_graphs):
         monkeypatch.setattr(module, "find_toolchain", stand_in.toolchain)
+    monkeypatch.setattr("tools.gpu_check.setting.find_gpu", lambda: None)
     with this_machine() as setting:
         rows = list(engines.engines(setting))
     assert [row.get("parity") for row in rows] == [None, None, None, *["pass"] * 4]
