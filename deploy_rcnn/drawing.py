@@ -35,7 +35,7 @@ def draw(source: ImageSource, found: Detections, scores: bool = True) -> Image.I
         text = f"{name} {score:.2f}" if scores else name
         width, height = pen.textlength(text, font) + 4, font_size + 3
         x, y = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
-        pen.rectangle(box, outline=colour, width=max(1, font_size // 6))
+        pen.rectangle(box, outline=colour, width=max(2, font_size // 6))
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x + 2, y + height / 2), text, fill="black", font=font, anchor="lm")
     return image

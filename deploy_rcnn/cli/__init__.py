@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing, nothing else. A workflow loads when its command runs."""
 
+import io
 import sys
 
 from typer import Typer
@@ -34,6 +35,8 @@ for _name, _command in {
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit status: 0 success, 1 a check failed, 2 bad input or a missing requirement, 3 inconclusive."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the letters of a name
     try:
         with show_remarks():
             app(arguments, prog_name="deploy-rcnn")

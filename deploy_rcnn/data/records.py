@@ -1,6 +1,7 @@
 """What any reader finds, and the checks that turn it into a data set."""
 
 import math
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -82,9 +83,9 @@ class Annotations:
 
 
 def assemble(path: Path, format_name: str, annotations: Annotations) -> Dataset:
-    classes = {name: index for index, name in enumerate(annotations.categories)}
-    if len(classes) > MAX_CLASSES:
-        raise UserError(f"{path} has {len(classes)} classes, and the limit is {MAX_CLASSES}.")
+    names, classes = _classes(annotations)
+    if len(names) > MAX_CLASSES:
+        raise UserError(f"{path} has {len(names)} classes, and the limit is {MAX_CLASSES}.")
     if crowded := next((record for record in annotations.records if len(record.labels) > MAX_BOXES), None):
         raise UserError(f"{crowded.source} has {len(crowded.labels)} boxes on one image, and the limit is {MAX_BOXES}.")
     splits, problems = defaultdict(list), list(annotations.problems)
@@ -107,8 +108,21 @@ def assemble(path: Path, format_name: str, annotations: Annotations) -> Dataset:
             f"Every annotation in {path} has iscrowd 1, which marks a region to ignore. CVAT writes that for masks. "
             "Set iscrowd to 0."
         )
-    ids = tuple(annotations.categories.values())
-    return Dataset(path, tuple(classes), ids, dict(splits), problems, format_name, annotations.split_ids)
+    ids = tuple(annotations.categories[name] for name in names)
+    return Dataset(path, tuple(names), ids, dict(splits), problems, format_name, annotations.split_ids)
+
+
+def _classes(annotations: Annotations) -> tuple[list[str], dict[str, int]]:
+    """The names, and each spelling's index. An accent may be stored apart from its letter, and that is the same name."""
+    names: list[str] = []
+    same, alike, classes = dict[str, int](), dict[str, str](), {}
+    for name in annotations.categories:
+        classes[name] = same.setdefault(unicodedata.normalize("NFC", name), len(names))
+        if classes[name] == len(names):
+            names.append(name)
+            if (other := alike.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+                annotations.problems.append(f"'{other}' and '{name}' are two classes. If they are one, rename either.")
+    return names, classes
 
 
 def _checked(record: Record, classes: dict[str, int], problems: list[str]) -> Sample:

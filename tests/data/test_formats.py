@@ -240,3 +240,10 @@ def test_voc100_has_the_same_boxes_in_each_format(real_data, name):
 def test_the_layouts_of_labelling_tools(real_data, path, expected):
     splits = read_dataset(real_data / "layouts" / path).splits
     assert {name: (len(own), sum(len(x.boxes) for x in own)) for name, own in splits.items()} == expected
+
+
+def test_names_that_look_the_same_are_one_class_and_near_ones_are_pointed_out(tmp_path):
+    shapes = [{"label": name, "points": [[1, 2], [30, 40]]} for name in ("caf\u00e9", "cafe\u0301", "dog", "Dog")]
+    dataset = read_dataset(write(tmp_path, {"a.json": {"shapes": shapes}}))
+    assert (len(dataset.classes), dataset.samples[0].labels.tolist()) == (3, [1, 1, 2, 0])
+    assert dataset.problems == ["'Dog' and 'dog' are two classes. If they are one, rename either."]
