@@ -113,7 +113,7 @@ def assemble(path: Path, format_name: str, annotations: Annotations) -> Dataset:
 
 
 def _classes(annotations: Annotations) -> tuple[list[str], dict[str, int]]:
-    """The names, and each spelling's index. An accent may be stored apart from its letter, and that is the same name."""
+    """The names, and each spelling's index. An accent that is stored apart from its letter makes no new name."""
     names: list[str] = []
     same, alike, classes = dict[str, int](), dict[str, str](), {}
     for name in annotations.categories:
