@@ -1,6 +1,9 @@
 """Recognising what a folder or an annotation file holds."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from deploy_rcnn.data.coco import read_coco
@@ -32,6 +35,19 @@ class NoAnnotations(UserError):
     """There may be images, but nothing labels them."""
 
 
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """A large file becomes millions of objects with no cycles, which the collector would search again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_not_collecting()
 def read_dataset(path: Path, images: Path | None = None) -> Dataset:
     """Read a data set's folder, or one annotation file. Its images are in `images`, or else around it."""
     if not path.is_dir():

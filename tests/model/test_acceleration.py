@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 from deploy_rcnn.config import TORCHVISION_MOBILENET
+from deploy_rcnn.description import Description
+from deploy_rcnn.model import acceleration
 from deploy_rcnn.model.backbone import make_backbone, prepare_fine_tuning
+from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.model.fusion import FusedConvolution, fused
 from deploy_rcnn.presets import PRESETS
 from tools.liven import liven
@@ -56,3 +59,17 @@ def test_what_cannot_be_traced_or_is_still_learning_its_statistics_is_left_alone
     assert fused(module := Branching()) is module
     block, pixels = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU()), torch.randn(2, 3, 4, 4)
     torch.testing.assert_close(fused(block)(pixels), block(pixels))
+
+
+def test_large_maps_give_the_pyramid_the_same_values_and_gradients(monkeypatch):
+    monkeypatch.setattr(acceleration, "LARGE_MAP", 0)
+    torch.manual_seed(0)
+    model = FasterRCNN(Description(PRESETS["mobile"].config, ("a",), ())).to(memory_format=torch.channels_last)
+    maps = [x.detach() for x in model.backbone(torch.randn(2, 3, 64, 96))]
+    results = []
+    for pyramid in (model.pyramid, acceleration.accelerated(model).pyramid):
+        levels = pyramid(maps)
+        gradients = torch.autograd.grad(sum(x.square().mean() for x in levels), list(model.pyramid.parameters()))
+        results.append([*levels, *gradients])
+    assert all(x.any() for x in results[0])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from deploy_rcnn.ops import kernels
 from deploy_rcnn.runtime.cuda import find_gpu
 from tools import op_graphs
 from tools.gpu_check import __main__ as gpu_check
@@ -34,6 +35,6 @@ def test_the_engines_part_runs_on_the_stand_in(stand_in, monkeypatch):
     for module in (engines, op_graphs):
         monkeypatch.setattr(module, "find_toolchain", stand_in.toolchain)
     monkeypatch.setattr("tools.gpu_check.setting.find_gpu", lambda: None)
-    with this_machine() as setting:
+    with this_machine() as setting, kernels.chosen("cpu", False):  # as beside a GPU: an export traces no kernel
         rows = list(engines.engines(setting))
     assert [row.get("parity") for row in rows] == [None, None, None, *["pass"] * 4]
