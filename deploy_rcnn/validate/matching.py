@@ -22,8 +22,8 @@ def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def overlaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The area [M, N] that each pair shares, and the boxes' own: [M, 1] and [1, N]."""
     a, b = first[:, None], second[None]
-    shared = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
-    return shared, (a[..., 2:] - a[..., :2]).prod(-1), (b[..., 2:] - b[..., :2]).prod(-1)
+    width, height = (np.minimum(a[..., i + 2], b[..., i + 2]) - np.maximum(a[..., i], b[..., i]) for i in (0, 1))
+    return width.clip(0) * height.clip(0), (a[..., 2:] - a[..., :2]).prod(-1), (b[..., 2:] - b[..., :2]).prod(-1)
 
 
 def pair_up(table: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,10 @@
-"""COCO average precision."""
+"""COCO's average precision, and the score threshold that balances precision and recall."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -12,11 +14,14 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.progress import Progress, silent, tracked
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
-from deploy_rcnn.validate.threshold import Tally
+from deploy_rcnn.validate.coco_matching import AREAS, BITS, IOUS, MATCHED, counted_in, match_image
 
 log = logging.getLogger(__name__)
 
-SIZES = ("small", "medium", "large")  # COCO's: up to 32 x 32 pixels, up to 96 x 96, and beyond
+RECALLS = np.linspace(0, 1, 101)
+CURVE_POINTS = 50
+
+Watcher = Callable[[Sample, Detections], None]
 
 
 @dataclass(frozen=True)
@@ -39,71 +44,105 @@ def measure(
     samples: Sequence[Sample],
     classes: Sequence[str],
     progress: Progress = silent,
-    watch: Callable[[Sample, Detections], None] | None = None,
+    watch: Watcher | None = None,
 ) -> Metrics:
     """Run a model on labelled images. Its classes are matched to the data's by name."""
     known = backend.description.classes
-    if not set(classes) & set(known):
+    unknown = sorted(set(classes) - set(known))
+    if len(unknown) == len(classes):
         raise UserError(
             f"The model's classes ({', '.join(known[:5])}) and the data's ({', '.join(classes[:5])}) share no name. "
             "--classes names an imported model's, and with `export` renames any model's."
         )
-    if unknown := [name for name in classes if name not in known]:
+    if unknown:
         log.warning("The model does not know these classes, which score 0: %s.", ", ".join(unknown))
     found = tracked(detect(backend, (sample.image for sample in samples)), len(samples), "Scoring", progress)
-    return average_precision(samples, found, classes, max(100, backend.description.config.max_detections), watch)
+    return average_precision(samples, found, classes, watch)
 
 
 def average_precision(
-    samples: Sequence[Sample],
-    results: Iterable[Detections],
-    classes: Sequence[str],
-    max_detections: int = 100,
-    watch: Callable[[Sample, Detections], None] | None = None,
+    samples: Sequence[Sample], results: Iterable[Detections], classes: Sequence[str], watch: Watcher | None = None
 ) -> Metrics:
-    from faster_coco_eval import COCO, COCOeval_faster
-
+    """Every detection counts, however many an image has. Each is matched as it comes, and 24 bytes of it are kept."""
     if all(sample.crowd.all() for sample in samples):
         raise UserError("These images have no labelled box to score against. Choose another --split.")
-    # Ids are our own and start at 1, since COCO's matching reads an id of 0 as "no match".
-    category_ids = {name: number for number, name in enumerate(classes, start=1)}
-    truths, guesses, full, tally = [], [], 0, Tally()
-    for image_id, (sample, found) in enumerate(zip(samples, results, strict=True), start=1):
-        full += found.full
-        tally.add(sample, found, classes)
+    numbers = {name: number for number, name in enumerate(classes)}
+
+    @cache
+    def numbers_of(names: tuple[str, ...]) -> np.ndarray:
+        return np.array([numbers.get(name, -1) for name in names])
+
+    objects = np.zeros((len(classes), len(AREAS)), int)
+    kept = bytearray()
+    full_images = 0
+    for sample, found in zip(samples, results, strict=True):
         if watch:
             watch(sample, found)
-        for box, label, crowd, area in zip(_xywh(sample.boxes), sample.labels, sample.crowd, sample.areas, strict=True):
-            fields = {"category_id": int(label) + 1, "iscrowd": int(crowd), "area": float(area)}
-            truths.append({"image_id": image_id, "bbox": box, **fields})
-        for box, score, name in zip(_xywh(found.boxes), found.scores.tolist(), found.names.tolist(), strict=True):
-            if name in category_ids:
-                fields = {"category_id": category_ids[name], "score": score, "area": box[2] * box[3]}
-                guesses.append({"image_id": image_id, "bbox": box, **fields})
+        labels = numbers_of(found.classes)[found.labels]
+        order = np.argsort(-found.scores, kind="stable")
+        order = order[labels[order] >= 0]
+        kept += match_image(sample, found.boxes[order].astype(float), found.scores[order], labels[order]).tobytes()
+        np.add.at(objects, sample.labels, counted_in(sample))
+        full_images += found.full
 
-    def as_coco(annotations: list[dict]) -> COCO:
-        return COCO(
-            {
-                "images": [{"id": number + 1} for number in range(len(samples))],
-                "categories": [{"id": number} for number in category_ids.values()],
-                "annotations": [{"id": number, **row} for number, row in enumerate(annotations, start=1)],
-            }
-        )
-
-    evaluator = COCOeval_faster(as_coco(truths), as_coco(guesses), "bbox", print_function=log.debug)
-    evaluator.params.maxDets = [max_detections]
-    evaluator.evaluate()
-    evaluator.accumulate()
-    by_iou = evaluator.eval["precision"][:, :, :, 0, -1].mean(1)  # [IoU threshold, class], -1 with no labels
-    labelled = by_iou[0] >= 0
-    per_class = {name: float(ap) for name, ap in zip(classes, by_iou.mean(0), strict=True) if ap >= 0}
-    means = by_iou[:, labelled].mean(1).tolist()
-    sizes = zip(SIZES, np.moveaxis(evaluator.eval["precision"][..., 1:, -1], -1, 0), strict=True)
-    by_size = {name: float(table[table >= 0].mean()) for name, table in sizes if (table >= 0).any()}
+    matched = np.frombuffer(kept, MATCHED)
+    matched = matched[np.argsort(-matched["score"], kind="stable")]
+    table = _table(matched, objects)
+    by_iou = np.nanmean(table[:, 0], 0).tolist()
+    sweep = _sweep(matched, objects[:, 0].sum())
+    threshold, precision, recall = _best_f1(sweep)
     return Metrics(
-        float(np.mean(means)), means[0], means[5], per_class, len(samples), full, by_size, *tally.best(), tally.curve()
+        ap=float(np.mean(by_iou)),
+        ap50=by_iou[0],
+        ap75=by_iou[5],
+        per_class={name: float(table[i, 0].mean()) for i, name in enumerate(classes) if objects[i, 0]},
+        images=len(samples),
+        full_images=full_images,
+        by_size={name: float(np.nanmean(table[:, i])) for i, name in enumerate(AREAS) if i and objects[:, i].any()},
+        threshold=threshold,
+        precision=precision,
+        recall=recall,
+        curve=_curve(sweep),
     )
 
 
-def _xywh(boxes: np.ndarray) -> list[list[float]]:
-    return [[x1, y1, x2 - x1, y2 - y1] for x1, y1, x2, y2 in boxes.tolist()]
+def _table(matched: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    """AP [class, range of areas, IoU threshold], from detections by falling score. It is NaN with nothing to find."""
+    table = np.full((*objects.shape, len(IOUS)), np.nan)
+    ends = np.bincount(matched["label"], minlength=len(objects)).cumsum()
+    for label, rows in enumerate(np.split(matched["label"].argsort(kind="stable"), ends[:-1])):
+        hits, ignored = matched["hits"][rows], matched["ignored"][rows]
+        for area, iou in product(objects[label].nonzero()[0], range(len(IOUS))):
+            bit = BITS[area, iou]
+            table[label, area, iou] = _interpolated(hits[ignored & bit == 0] & bit, objects[label, area])
+    return table
+
+
+def _interpolated(hits: np.ndarray, objects: int) -> float:
+    """The mean, over `RECALLS`, of the best precision at that recall or beyond."""
+    ranks = hits.nonzero()[0] + 1
+    found = np.arange(1, len(ranks) + 1)
+    best = np.maximum.accumulate((found / ranks)[::-1])[::-1]
+    return np.append(best, 0)[np.searchsorted(found / objects, RECALLS)].mean()
+
+
+def _sweep(matched: np.ndarray, objects: int) -> np.ndarray:
+    """[N, 3]: each distinct score, falling, with the precision and the recall from it up, at IoU 0.5."""
+    counted = matched["ignored"] & BITS[0, 0] == 0
+    scores = matched["score"][counted]
+    hits = (matched["hits"][counted] & BITS[0, 0] > 0).cumsum()
+    (last,) = (np.diff(scores, append=-1) < 0).nonzero()
+    return np.stack([scores[last], hits[last] / (last + 1), hits[last] / objects], 1)
+
+
+def _best_f1(sweep: np.ndarray) -> list[float]:
+    _, precision, recall = sweep.T
+    if not recall.any():
+        return [0.5, 0.0, 0.0]
+    return sweep[(precision * recall / (precision + recall).clip(1e-12)).argmax()].tolist()
+
+
+def _curve(sweep: np.ndarray) -> list[tuple[float, float]]:
+    _, precision, recall = sweep.T
+    places = np.searchsorted(recall, np.linspace(0, recall.max(initial=0), min(CURVE_POINTS, len(sweep))))
+    return [(round(float(recall[i]), 4), round(float(precision[i]), 4)) for i in np.unique(places)]

@@ -40,9 +40,8 @@ class Findings:
         samples = [self._labelled[name] for name in self._found]
         if self._dataset is None or all(sample.crowd.all() for sample in samples):
             return []
-        sides = list(zip(*self._found.values(), strict=True))
-        most = max(100, *(len(found) for side in sides for found in side))
-        return [average_precision(samples, side, self._dataset.classes, most).ap for side in sides]
+        sides = zip(*self._found.values(), strict=True)
+        return [average_precision(samples, side, self._dataset.classes).ap for side in sides]
 
 
 def _position(error: float) -> float:

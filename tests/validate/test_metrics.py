@@ -6,6 +6,7 @@ import pytest
 
 from deploy_rcnn.data import Sample, read_dataset
 from deploy_rcnn.detections import Detections
+from deploy_rcnn.validate import coco_matching
 from deploy_rcnn.validate.metrics import average_precision
 
 CLASSES = ("cat", "dog")
@@ -23,7 +24,7 @@ def found(boxes, scores, labels, classes=CLASSES):
 def test_perfect_detections_score_1_whatever_the_class_order_and_however_many():
     boxes = [[5 * i, 0, 5 * i + 4, 4] for i in range(150)]
     metrics = average_precision(
-        [sample(boxes, [0] * 150)], [found(boxes, [0.9] * 150, [1] * 150, CLASSES[::-1])], CLASSES, 150
+        [sample(boxes, [0] * 150)], [found(boxes, [0.9] * 150, [1] * 150, CLASSES[::-1])], CLASSES
     )
     assert (metrics.ap, metrics.per_class) == (pytest.approx(1), {"cat": pytest.approx(1)})
 
@@ -36,6 +37,50 @@ def test_an_iou_of_062_counts_at_three_of_ten_thresholds_and_crowds_are_ignored(
     truth = sample([[0, 0, 100, 100], [500, 500, 900, 900]], [1, 1], [False, True])
     metrics = average_precision([truth], [found([[600, 600, 650, 650], [0, 0, 100, 62]], [0.9, 0.8], [1, 1])], CLASSES)
     assert (metrics.ap, metrics.ap50, metrics.ap75) == pytest.approx((0.3, 1, 0))
+
+
+def random_scene(rng):
+    """On a coarse grid and with few scores, so that IoUs tie, meet the thresholds exactly and straddle the sizes."""
+    corners = rng.integers(0, 6, (rng.integers(0, 12), 2)) * 8
+    boxes = np.hstack([corners, corners + rng.choice([24, 32, 40, 64, 96, 104], corners.shape)]).astype(float)
+    labels, areas = rng.integers(0, 2, len(boxes)), (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    truth = Sample(None, (999, 999), boxes, labels, rng.random(len(boxes)) < 0.15, areas * rng.choice([0.7, 1]))
+    near = rng.permutation(np.vstack([boxes, boxes, boxes, [[0, 0, 50, 50]]]))
+    near += rng.choice([-8, 0, 0, 0, 4], near.shape)
+    return truth, found(near, rng.integers(1, 9, len(near)) / 10, rng.integers(0, 2, len(near)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_agrees_with_pycocotools_on_ties_crowds_and_sizes(seed, monkeypatch):
+    coco = pytest.importorskip("pycocotools.coco")
+    from pycocotools.cocoeval import COCOeval
+
+    monkeypatch.setattr(coco_matching, "PAIRS_AT_ONCE", 50)
+    rng, truth = np.random.default_rng(seed), coco.COCO()
+    samples, results = zip(*(random_scene(rng) for _ in range(15)), strict=True)
+
+    def rows(scenes, **columns):
+        return [
+            {"image_id": image, "category_id": label, "bbox": [*box[:2], *box[2:] - box[:2]]}
+            | {key: getattr(x, name)[row] for key, name in columns.items()}
+            for image, x in enumerate(scenes)
+            for row, (box, label) in enumerate(zip(x.boxes.astype(float), x.labels, strict=True))
+        ]
+
+    annotations = [{"id": n, **row} for n, row in enumerate(rows(samples, area="areas", iscrowd="crowd"), start=1)]
+    ids = [{"id": number} for number in range(15)]
+    truth.dataset = {"info": {}, "images": ids, "categories": ids[:2], "annotations": annotations}
+    truth.createIndex()
+    theirs = COCOeval(truth, truth.loadRes(rows(results, score="scores")), "bbox")
+    theirs.evaluate()
+    theirs.accumulate()
+    theirs.summarize()
+
+    ours = average_precision(samples, results, CLASSES)
+    assert 0.05 < ours.ap < 0.95
+    sizes = [ours.by_size.get(name, -1) for name in ("small", "medium", "large")]
+    assert [ours.ap, ours.ap50, ours.ap75, *sizes] == pytest.approx(theirs.stats[:6], abs=1e-9)
+    assert list(ours.per_class.values()) == pytest.approx(theirs.eval["precision"][..., 0, -1].mean((0, 1)), abs=1e-9)
 
 
 def test_agrees_with_pycocotools_on_a_real_detectors_results(real_data):
