@@ -1,17 +1,20 @@
 """A path becomes a backend, and a backend a detector."""
 
-import os
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import overload
 
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.files import PathLike
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, kind_of, load_model
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
+
+log = logging.getLogger(__name__)
 
 
 def open_backend(
@@ -51,6 +54,15 @@ def check_threshold(threshold: float) -> None:
         raise UserError(f"The threshold must be from 0 to 1, not {threshold}.")
 
 
+def warn_of_full_images(images: int) -> None:
+    if images:
+        log.warning(
+            "%d of the images reached the model's limit on detections, and may hold more. "
+            "`deploy-rcnn export --max-detections` raises it.",
+            images,
+        )
+
+
 class Detector:
     """Finds objects with a checkpoint, an ONNX file or an engine. Threads may share one.
 
@@ -66,7 +78,7 @@ class Detector:
 
     def __init__(
         self,
-        model: str | os.PathLike,
+        model: PathLike,
         device: str | None = None,
         threshold: float | None = None,
         hints: ImportHints = NO_HINTS,

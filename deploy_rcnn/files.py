@@ -1,4 +1,4 @@
-"""Reading text within limits, and writing files so that a final name never holds half of one."""
+"""Writing files so that a final name never holds half of one."""
 
 import hashlib
 import os
@@ -6,13 +6,10 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from deploy_rcnn.errors import UserError, require_file
+from deploy_rcnn.errors import UserError
 
 PathLike = str | os.PathLike
-
-MAX_JSON_BYTES, MAX_XML_BYTES, MAX_TEXT_BYTES, MAX_YAML_BYTES = 2 * 10**9, 5 * 10**8, 2 * 10**8, 2 * 10**6
 
 
 @contextmanager
@@ -51,36 +48,10 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
                 draft.write_bytes(content)
 
 
-def require_size(path: Path, limit: int) -> None:
-    require_file(path)
-    if (size := path.stat().st_size) > limit:
-        raise UserError(f"{path} has {size / 1e6:.0f} MB, and the limit for such a file is {limit / 1e6:.0f} MB.")
-
-
-def read_lines(path: Path) -> list[str]:
-    """Those that are not blank, stripped."""
-    require_size(path, MAX_TEXT_BYTES)
-    try:
-        return list(filter(None, map(str.strip, path.read_text(encoding="utf-8-sig").splitlines())))
-    except (UnicodeError, OSError) as error:
-        raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
-
-
-def read_yaml(path: Path) -> Any:
-    """Every value is text, so that a class called `no` or `010` keeps its name."""
-    import yaml
-
-    require_size(path, MAX_YAML_BYTES)
-    try:
-        return yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except (yaml.YAMLError, OSError, RecursionError) as error:
-        raise UserError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from error
-
-
-def check_output(path: Path, suffix: str) -> None:
+def check_output(path: Path, *suffixes: str) -> None:
     """Refuse an output name before the work that would fill it. Models are told apart by their suffix."""
-    if path.suffix.lower() != suffix:
-        raise UserError(f"The output's name must end in {suffix}, and {path} does not.")
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"The output's name must end in {' or '.join(suffixes)}, and {path} does not.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
 

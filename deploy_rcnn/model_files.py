@@ -41,8 +41,9 @@ def _is_foreign_safetensors(path: Path) -> bool:
 
 
 def check_hints(hints: ImportHints, *paths: Path) -> None:
-    """An option that would do nothing is an error."""
-    if hints.given() and FOREIGN not in map(kind_of, paths):
+    """Each path must be a model, and an option that would do nothing is an error."""
+    kinds = [kind_of(path) for path in paths]
+    if hints.given() and FOREIGN not in kinds:
         option = min(hints.given()).replace("_", "-")
         raise UserError(f"--{option} is for another framework's checkpoint, and no such model is given.")
 

@@ -1,7 +1,6 @@
 """The two stages of a checkpoint, each on its own. Both need PyTorch."""
 
 import math
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.files import PathLike
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model.backend import find_device, without_tf32
 from deploy_rcnn.model.rpn import Proposals
@@ -22,7 +22,7 @@ from deploy_rcnn.runtime.pipeline import unpack
 
 
 class _Stage:
-    def __init__(self, model: str | os.PathLike, device: str | None = None, hints: ImportHints = NO_HINTS) -> None:
+    def __init__(self, model: PathLike, device: str | None = None, hints: ImportHints = NO_HINTS) -> None:
         check_hints(hints, Path(model))
         self._device = find_device(device)
         self._model = load_model(Path(model), hints).to(self._device)

@@ -47,8 +47,10 @@ def read_frames(path: Path) -> Iterator[np.ndarray]:
         while (frame := capture.read()[1]) is not None:
             count += 1
             yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-    if count < max(1, int(WHOLE_SHARE * stated)):
-        raise UserError(f"Cannot read the video {path}" + f": it ends after {count} of {stated} frames." * (count > 0))
+    if not count:
+        raise UserError(f"Cannot read the video {path}.")
+    if count < int(WHOLE_SHARE * stated):
+        raise UserError(f"Cannot read the video {path}: it ends after {count} of {stated} frames.")
 
 
 @contextmanager

@@ -20,8 +20,9 @@ from deploy_rcnn.import_hints import NO_HINTS
 from deploy_rcnn.importers import import_model
 from deploy_rcnn.model.acceleration import DTYPES
 from deploy_rcnn.preprocess import pad_batch
+from deploy_rcnn.train.allocator import keeping_freed_memory
 from deploy_rcnn.train.batches import Batch
-from deploy_rcnn.train.learner import Learner, fastest_precision, keeping_freed_memory
+from deploy_rcnn.train.learner import Learner, fastest_precision
 from deploy_rcnn.train.settings import Settings
 from deploy_rcnn.train.targets import Truth
 from deploy_rcnn.train.team import Team

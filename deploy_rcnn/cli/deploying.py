@@ -45,22 +45,19 @@ def export(
     nms_iou: Annotated[float | None, Option(metavar="T", help="The final NMS's IoU threshold.")] = None,
 ) -> None:
     """Write a checkpoint as one ONNX file."""
-    limits: dict = {
-        "max_detections": max_detections,
-        "proposals": proposals,
-        "nms_iou": nms_iou,
-        "size": parse_size(size),
-    }
     with progress_bars() as progress:
         path = workflows.export(
             model,
             output,
+            size=parse_size(size),
             precision=precision,
             data=data,
             max_ap_drop=max_ap_drop,
+            max_detections=max_detections,
+            proposals=proposals,
+            nms_iou=nms_iou,
             hints=hints,
             progress=progress,
-            **limits,
         )
     reports.show_export(model, path, hints)
 

@@ -13,8 +13,8 @@ from typer import Argument, Option
 
 from deploy_rcnn.config import Size
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import read_lines
 from deploy_rcnn.import_hints import ImportHints
+from deploy_rcnn.text_files import read_lines
 
 EXIT_STATUS = {"pass": 0, "saved": 0, "fail": 1, "inconclusive": 3}
 DATA_HELP = "A folder or file of COCO, Pascal VOC, YOLO, CVAT, labelme or Label Studio."

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from deploy_rcnn.workflows.bundling import Bundle
     from deploy_rcnn.workflows.comparing import Parity
     from deploy_rcnn.workflows.diagnosing import Part
-    from deploy_rcnn.workflows.inference import Evaluation
+    from deploy_rcnn.workflows.evaluating import Evaluation
     from deploy_rcnn.workflows.inspecting import DataSummary
     from deploy_rcnn.workflows.optimizing import Optimized
     from deploy_rcnn.workflows.training import Demo, Run
@@ -48,8 +48,10 @@ def _next(*commands: Sequence[object]) -> None:
 
 def _sizes(built: Built) -> str:
     sizes = ["{}x{}".format(*size) for size in built.input_sizes]
-    sizes[0] = "{}x{} to {}".format(*built.min_size, sizes[0]) if built.min_size else sizes[0]
-    return f"batch {f'{built.min_batch} to ' * bool(built.min_batch)}{built.batch}, input {' or '.join(sizes)}"
+    if built.min_size:
+        sizes[0] = "{}x{} to {}".format(*built.min_size, sizes[0])
+    batch = f"{built.min_batch} to {built.batch}" if built.min_batch else built.batch
+    return f"batch {batch}, input {' or '.join(sizes)}"
 
 
 def show_data(summary: DataSummary) -> None:
@@ -114,19 +116,12 @@ def show_optimized(result: Optimized) -> None:
     def change(drop: float | None) -> str:
         return "" if drop is None else f"{0 - drop:+.2f}"
 
-    first = result.trials[0].milliseconds
-    rows = [
-        (
-            x,
-            f"{x.milliseconds:.1f}",
-            f"{first / x.milliseconds:.1f}x",
-            change(x.ap_drop),
-            change(x.confirmed_drop),
-            "chosen" * x.chosen,
-        )
-        for x in sorted(result.trials, key=lambda trial: -trial.milliseconds)
-    ]
-    _table([("model", "ms", "speed", "AP", "confirmed", ""), *rows])
+    rows: list[tuple] = [("model", "ms", "speed", "AP", "confirmed", "")]
+    for trial in sorted(result.trials, key=lambda trial: -trial.milliseconds):
+        speed = f"{result.trials[0].milliseconds / trial.milliseconds:.1f}x"
+        changes = change(trial.ap_drop), change(trial.confirmed_drop)
+        rows.append((trial, f"{trial.milliseconds:.1f}", speed, *changes, "chosen" if trial.chosen else ""))
+    _table(rows)
     stdout.print(f"On {result.hardware}. AP is {result.chosen_by}, and confirmed {result.confirmed_by}.")
     stdout.print(f"Wrote {result.path} and {result.plot}.")
 
@@ -134,9 +129,8 @@ def show_optimized(result: Optimized) -> None:
 def show_bundle(bundle: Bundle) -> None:
     stdout.print(f"Wrote {bundle.folder}. There, with TRITON_IMAGE set to the server's container image:")
     steps = {"serve_onnx": "serve the ONNX file", "build": "build the plan", "serve_plan": "serve the plan"}
-    _table(
-        [*((steps[name], command) for name, command in bundle.commands.items()), ("ask it", "python client.py IMAGE")]
-    )
+    rows = [(steps[name], command) for name, command in bundle.commands.items()]
+    _table([*rows, ("ask it", "python client.py IMAGE")])
 
 
 def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: Sequence[Path]) -> None:
@@ -145,7 +139,8 @@ def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: 
 
     document, count = JsonList(sys.stdout.buffer.write), 0
     try:
-        for count, prediction in enumerate(predictions, start=1):  # noqa: B007
+        for prediction in predictions:
+            count += 1
             if as_json:
                 document.extend([prediction.as_json()])
             elif not written:

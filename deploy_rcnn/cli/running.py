@@ -28,17 +28,18 @@ def predict(
     precision: RunPrecision = None,
 ) -> None:
     """Find the objects in images and videos."""
-    files: dict = {"output": output, "coco": coco, "draw": draw}
     with progress_bars() as progress:
         found = workflows.stream_predictions(
             model,
             inputs,
             threshold=threshold,
+            output=output,
+            coco=coco,
+            draw=draw,
             device=device,
             precision=precision,
             hints=hints,
             progress=progress,
-            **files,
         )
         reports.show_predictions(found, json, written=[path for path in (output, coco) if path])
 
@@ -85,10 +86,18 @@ def parity(
     device: Device = None,
 ) -> None:
     """Check that forms of a model find the same objects."""
-    files: dict = {"data": data, "images": images, "report": report, "save": save}
     with progress_bars() as progress:
         result = workflows.parity(
-            reference, *candidates or (), stages=stages, device=device, hints=hints, progress=progress, **files
+            reference,
+            *candidates or (),
+            data=data,
+            images=images,
+            stages=stages,
+            report=report,
+            save=save,
+            device=device,
+            hints=hints,
+            progress=progress,
         )
     (reports.show_json if json else reports.show_parity)(result)
     raise Exit(EXIT_STATUS[result.verdict])

@@ -65,18 +65,25 @@ def train(
 ) -> None:
     """Train, then export, build an engine and check parity."""
     started = time.monotonic()
-    architecture = {"model": model, "backbone": backbone, "init": init, "pooling": pooling, "size": parse_size(size)}
-    options: dict = {
-        "images": images,
-        "epochs": epochs,
-        "minutes": minutes,
-        "seed": seed,
-        "device": device,
-        **architecture,
-    }
     with progress_bars() as progress:
         run = workflows.train(
-            data, out, settings=settings, resume=resume, hints=hints, progress=progress, started=started, **options
+            data,
+            out,
+            images=images,
+            model=model,
+            backbone=backbone,
+            init=init,
+            pooling=pooling,
+            epochs=epochs,
+            minutes=minutes,
+            size=parse_size(size),
+            seed=seed,
+            device=device,
+            settings=settings,
+            resume=resume,
+            hints=hints,
+            progress=progress,
+            started=started,
         )
     reports.show_training(run, data, images)
     raise Exit(EXIT_STATUS[run.parity.verdict])

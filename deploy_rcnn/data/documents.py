@@ -12,7 +12,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from deploy_rcnn.data.image_index import ImageIndex
 from deploy_rcnn.data.splits import split_named_in
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import MAX_JSON_BYTES, MAX_XML_BYTES, require_size
+from deploy_rcnn.text_files import MAX_JSON_BYTES, MAX_XML_BYTES, read_limited
 
 
 class Documents:
@@ -25,7 +25,7 @@ class Documents:
     def split_of(self, file: Path, by_own_name: bool = False) -> str:
         """By the names of its folders, the nearest first. An image's own name says nothing."""
         folders = file.relative_to(self.root).parent.parts[::-1] if file.is_relative_to(self.root) else ()
-        return split_named_in(*[file.stem] * by_own_name, *folders)
+        return split_named_in(file.stem if by_own_name else "", *folders)
 
     @cached_property
     def json(self) -> dict[Path, Any]:
@@ -48,10 +48,9 @@ def _lighter(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_json(file: Path) -> Any:
-    require_size(file, MAX_JSON_BYTES)
     try:
-        return json.loads(file.read_bytes(), object_hook=_lighter)
-    except (ValueError, OSError, RecursionError) as error:
+        return json.loads(read_limited(file, MAX_JSON_BYTES), object_hook=_lighter)
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not readable JSON: {error}. Mend or remove it.") from error
 
 
@@ -63,10 +62,9 @@ def checked(content: Any, kind: Any, file: Path, format_name: str) -> Any:
 
 
 def _read_xml(file: Path) -> Element:
-    require_size(file, MAX_XML_BYTES)
     try:
-        return ElementTree.fromstring(file.read_bytes())
+        return ElementTree.fromstring(read_limited(file, MAX_XML_BYTES))
     except DefusedXmlException as error:
         raise UserError(f"{file} declares an XML entity, and those are never expanded.") from error
-    except (ParseError, OSError, ValueError, LookupError) as error:
+    except (ParseError, ValueError, LookupError) as error:
         raise UserError(f"{file} is not readable XML: {error}. Mend or remove it.") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deploy_rcnn.data.splits import UNSPLIT, split_named_in
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES
+from deploy_rcnn.folders import IMAGE_SUFFIXES
 
 _MASK_FOLDERS = {"SegmentationClass", "SegmentationObject"}  # Pascal VOC keeps masks there, named as the images are
 

@@ -12,7 +12,8 @@ from deploy_rcnn.data import outlines
 from deploy_rcnn.data.documents import Documents, checked
 from deploy_rcnn.data.records import Annotations, Label
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, upright_size
+from deploy_rcnn.folders import IMAGE_SUFFIXES
+from deploy_rcnn.preprocess import upright_size
 
 _NAME = "Label Studio"
 

@@ -18,7 +18,7 @@ from deploy_rcnn.data.voc import read_voc
 from deploy_rcnn.data.yolo import read_yolo
 from deploy_rcnn.data.yolo_project import PROJECT_SUFFIXES
 from deploy_rcnn.errors import UserError, require_file
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, find_images, visible_files
+from deploy_rcnn.folders import IMAGE_SUFFIXES, find_images, visible_files
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +57,8 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
         images = root.absolute().parent if root.absolute().name.lower() in ("annotations", "labels") else root
     elif not images.is_dir():
         raise UserError(f"{images} is not a folder.")
-    if path.is_dir():
-        files = visible_files(path)
-    else:  # a YOLO project file stands for the text files round it
-        is_yolo = path.name.lower().endswith(PROJECT_SUFFIXES)
-        files = (
-            [path, *(x for x in visible_files(root) if x.suffix.lower() in (".txt", ".names"))] if is_yolo else [path]
-        )
-    documents = Documents(
-        root, list(dict.fromkeys(files)), ImageIndex(images, files if images == path else visible_files(images))
-    )
+    files = _files_meant_by(path)
+    documents = Documents(root, files, ImageIndex(images, files if images == path else visible_files(images)))
     for readers in READERS:
         found = {name: annotations for name, read in readers.items() if (annotations := read(documents))}
         if len(found) > 1:
@@ -75,6 +67,15 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
             return assemble(path, *found.popitem())
     names = [name for readers in READERS for name in readers]
     raise NoAnnotations(f"Found no {', '.join(names[:-1])} or {names[-1]} annotations in {path}.")
+
+
+def _files_meant_by(path: Path) -> list[Path]:
+    if path.is_dir():
+        return visible_files(path)
+    if not path.name.lower().endswith(PROJECT_SUFFIXES):
+        return [path]
+    # A YOLO project file stands for the text files round it.
+    return [path, *(x for x in visible_files(path.parent) if x != path and x.suffix.lower() in (".txt", ".names"))]
 
 
 def log_problems(dataset: Dataset) -> None:

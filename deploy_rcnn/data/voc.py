@@ -8,7 +8,7 @@ from deploy_rcnn.data.image_index import stem_of
 from deploy_rcnn.data.records import Annotations, Label, names_for
 from deploy_rcnn.data.splits import UNSPLIT, split_named_in
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import read_lines
+from deploy_rcnn.text_files import read_lines
 
 _LISTS = {"train", "val", "valid", "validation", "test", "trainval"}
 

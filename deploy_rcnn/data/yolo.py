@@ -8,7 +8,7 @@ from deploy_rcnn.data.records import Annotations, Label, Record
 from deploy_rcnn.data.splits import UNSPLIT
 from deploy_rcnn.data.yolo_project import NAME_LISTS, Project, read_project
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import read_lines
+from deploy_rcnn.text_files import read_lines
 
 MOST_A_SHARE = 2.0  # a coordinate past this is no share of the image, even of a box that sticks out
 
@@ -16,21 +16,8 @@ MOST_A_SHARE = 2.0  # a coordinate past this is no share of the image, even of a
 def read_yolo(documents: Documents) -> Annotations | None:
     found = Annotations()
     project = read_project(documents, found.problems)
-    documents, by_image = project.documents, dict[Path, Path]()
-    for file in documents.named(".txt"):
-        if file.name.lower() in NAME_LISTS or file in project.lists:
-            continue
-        split = documents.split_of(file)
-        try:
-            image = documents.images.find([str(file.with_suffix(""))], file, split)
-            if UNSPLIT != split != documents.images.split_of(image) != UNSPLIT:
-                raise UserError(f"{file} is for the {split} split, which has no image of that name.")
-        except UserError as error:
-            if _holds_boxes(file):
-                found.problems.append(f"{error} Its boxes are left out.")
-            continue
-        if by_image.setdefault(image, file) != file:
-            raise UserError(f"{by_image[image]} and {file} both label {image}. Give the folder of one.")
+    documents = project.documents
+    by_image = _label_files(project, found.problems)
     if not project.names and not any(map(_holds_boxes, by_image.values())):
         return None
 
@@ -50,6 +37,27 @@ def read_yolo(documents: Documents) -> Annotations | None:
         names = {number: str(number) for number in sorted({int(x.name) for r in found.records for x in r.labels})}
     found.categories = {name: number for number, name in names.items()}
     return found
+
+
+def _label_files(project: Project, problems: list[str]) -> dict[Path, Path]:
+    """By their images."""
+    documents = project.documents
+    by_image: dict[Path, Path] = {}
+    for file in documents.named(".txt"):
+        if file.name.lower() in NAME_LISTS or file in project.lists:
+            continue
+        split = documents.split_of(file)
+        try:
+            image = documents.images.find([str(file.with_suffix(""))], file, split)
+            if UNSPLIT != split != documents.images.split_of(image) != UNSPLIT:
+                raise UserError(f"{file} is for the {split} split, which has no image of that name.")
+        except UserError as error:
+            if _holds_boxes(file):
+                problems.append(f"{error} Its boxes are left out.")
+            continue
+        if by_image.setdefault(image, file) != file:
+            raise UserError(f"{by_image[image]} and {file} both label {image}. Give the folder of one.")
+    return by_image
 
 
 def _holds_boxes(file: Path) -> bool:

@@ -10,8 +10,8 @@ from deploy_rcnn.data.documents import Documents
 from deploy_rcnn.data.image_index import ImageIndex
 from deploy_rcnn.data.splits import SPLIT_WORDS
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import read_lines, read_yaml
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, visible_files
+from deploy_rcnn.folders import IMAGE_SUFFIXES, visible_files
+from deploy_rcnn.text_files import read_lines, read_yaml
 
 NAME_LISTS = ("classes.txt", "_darknet.labels")
 PROJECT_SUFFIXES = (".yaml", ".yml", ".names", ".data", *NAME_LISTS)

@@ -16,15 +16,17 @@ from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.engine.twin import Twin
 from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.files import sha256
+from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.reduction import Reduction
-from deploy_rcnn.preprocess import ImageSource, load_image, spread
+from deploy_rcnn.preprocess import ImageSource, load_image
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, Shapes, write_engine
 from deploy_rcnn.runtime.onnx_file import description_of
 from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
 from deploy_rcnn.runtime.tensorrt import TensorRTBackend
 from deploy_rcnn.validate.comparison import Comparison
-from deploy_rcnn.validate.parity import Contender, compare
+from deploy_rcnn.validate.contenders import Contender
+from deploy_rcnn.validate.parity import compare
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +103,6 @@ def _check(job: BuildJob, engine: Engine, progress: Progress) -> Comparison:
     stretched = [load_image(image).resize(size[::-1]) for size in job.shapes.input_sizes for image in images[:2]]
     reference = Contender(job.source, lambda stages: OnnxBackend(job.source, "cpu", stages))
     candidate = Contender(
-        job.output, lambda stages: Twin(engine, job.model) if stages else TensorRTBackend(engine), False
+        job.output, lambda stages: Twin(engine, job.model) if stages else TensorRTBackend(engine), cheap_stages=False
     )
     return compare(reference, candidate, [*images, *stretched], progress=progress)

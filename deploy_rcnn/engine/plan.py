@@ -101,7 +101,7 @@ def timing_cache_path(toolchain: Toolchain) -> str | None:
             folder.mkdir(parents=True, exist_ok=True)
             name = "-".join([toolchain.version, *toolchain.gpu.name.replace("/", " ").split()])
             if os.access(folder, os.W_OK):
-                return str(folder / f"{name}{'-portable' * bool(toolchain.other_gpu)}.timings")
+                return str(folder / (f"{name}-portable.timings" if toolchain.other_gpu else f"{name}.timings"))
     return None
 
 

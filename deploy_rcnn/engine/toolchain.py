@@ -39,12 +39,8 @@ class Toolchain:
         if self.library == TENSORRT_RTX and other not in (None, *RTX_CAPABILITIES):
             listed = ", ".join(str(each / 10) for each in RTX_CAPABILITIES)
             raise UserError(f"TensorRT-RTX builds for compute capability {listed}, not {capability}.")
-        if (
-            self.library == TENSORRT
-            and other
-            and self.gpu
-            and (min(other, self.gpu.capability) < AMPERE or other in JETSONS)
-        ):
+        portable = not other or not self.gpu or (min(other, self.gpu.capability) >= AMPERE and other not in JETSONS)
+        if self.library == TENSORRT and not portable:
             raise UserError(
                 "TensorRT builds for another GPU only if both have compute capability 8.0 or more, and never for a "
                 "Jetson. Build on the GPU that is to run it."
@@ -58,7 +54,9 @@ class Toolchain:
 
     @property
     def plugin_capability(self) -> int | None:
-        return AMPERE if self.other_gpu else self.gpu.capability if self.gpu else None
+        if self.other_gpu:
+            return AMPERE
+        return self.gpu.capability if self.gpu else None
 
     @property
     def why_no_plugins(self) -> str | None:

@@ -10,12 +10,13 @@ import yaml
 from torch import Tensor
 
 from deploy_rcnn.config import ModelConfig, Resize
-from deploy_rcnn.errors import UserError, require_file
+from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import ImportHints
 from deploy_rcnn.importers.coco import COCO_CLASSES
 from deploy_rcnn.importers.settings import ABOVE_ZERO, Settings
 from deploy_rcnn.importers.weights import Foreign, NameTable, Weights, layer_settings
 from deploy_rcnn.ops.anchors import cell_anchors
+from deploy_rcnn.text_files import read_yaml
 
 MARK = "proposal_generator.rpn_head."
 MAX_BASES = 16
@@ -58,7 +59,7 @@ def read_detectron2(path: Path, tensors: dict[str, Tensor], _content: Any, hints
     config_path = Path(hints.config) if hints.config else path.with_name("config.yaml")
     if not hints.config and not config_path.is_file():
         raise UserError(f"{path} is from detectron2, and has no config.yaml beside it. Give its config with --config.")
-    cfg = Settings(config_path, _read_yaml(config_path))
+    cfg = Settings(config_path, _read_config(config_path))
     layers = layer_settings(
         weights,
         stride_in_1x1=bool(cfg.get("MODEL.RESNETS.STRIDE_IN_1X1", True)),
@@ -129,7 +130,8 @@ def _check_supported(cfg: Settings, layers: dict[str, Any]) -> None:
     cfg.choice("MODEL.ANCHOR_GENERATOR.OFFSET", 0)
     cfg.choice("MODEL.RPN.BBOX_REG_WEIGHTS", [1, 1, 1, 1])
     cfg.choice("MODEL.RESNETS.NORM", "FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN")
-    cfg.choice("MODEL.RESNETS.RES5_DILATION", 1, *[2] * (not pyramid))
+    if pyramid:
+        cfg.choice("MODEL.RESNETS.RES5_DILATION", 1)
     cfg.choice("MODEL.FPN.FUSE_TYPE", "sum")
     cfg.choice("MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE", False)
 
@@ -155,15 +157,11 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)  # type: ignore[type-var]
 
 
-def _read_yaml(path: Path, depth: int = 0) -> dict[str, Any]:
-    require_file(path)
-    try:
-        tree = yaml.load(path.read_bytes(), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not plain YAML: {' '.join(str(error).split())}") from error
+def _read_config(path: Path, depth: int = 0) -> dict[str, Any]:
+    tree = read_yaml(path, _Loader)
     if not isinstance(tree, dict) or not {"MODEL", "_BASE_"} & set(tree) or depth > MAX_BASES:
         raise UserError(f"{path} is not a detectron2 config.yaml. Python configs are code, and are not read.")
-    return _merged(_read_yaml(path.parent / tree["_BASE_"], depth + 1) if "_BASE_" in tree else {}, tree)
+    return _merged(_read_config(path.parent / tree["_BASE_"], depth + 1) if "_BASE_" in tree else {}, tree)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from deploy_rcnn.config import ModelConfig, Resize
-from deploy_rcnn.errors import UserError, require_file
+from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import ImportHints
 from deploy_rcnn.importers.python_config import read_python_config
 from deploy_rcnn.importers.settings import ABOVE_ZERO, Settings
 from deploy_rcnn.importers.weights import Foreign, Weights, layer_settings
+from deploy_rcnn.text_files import MAX_CONFIG_BYTES, read_limited
 
 MARK = "rpn_head.rpn_"
 HEAD, CROPS, ANCHORS = (
@@ -138,9 +139,8 @@ def read_mmdetection(path: Path, tensors: dict[str, Tensor], content: Any, hints
 
 def _settings(path: Path, meta: dict[str, Any], hints: ImportHints) -> Settings:
     source = Path(hints.config or path)
-    if hints.config:
-        require_file(source)
-    if text := source.read_bytes() if hints.config else meta.get("cfg") or meta.get("config"):
+    text = read_limited(source, MAX_CONFIG_BYTES) if hints.config else meta.get("cfg") or meta.get("config")
+    if text:
         cfg = Settings(source, read_python_config(text, source))
         if not cfg.find("model.rpn_head"):
             raise UserError(f"The config in {source} describes no model with an RPN.")

@@ -54,7 +54,10 @@ def _weights(source: Any, tensors: dict[str, Tensor]) -> Weights:
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
     weights = Weights(source, tensors, NAMES)  # type: ignore[arg-type]
     convolutions = weights.count("box_head.convolutions.{}", 2)  # version 2's head, where a Flatten follows them
-    linear = lambda n: f"roi_heads.box_head.{convolutions + 1 + n if convolutions else f'fc{6 + n // 2}'}"  # noqa: E731
+
+    def linear(n: int) -> str:
+        return f"roi_heads.box_head.{convolutions + 1 + n}" if convolutions else f"roi_heads.box_head.fc{6 + n // 2}"
+
     weights.table = {**weights.table, r"box_head\.trunk\.(\d+)": linear}
     return weights
 

@@ -5,13 +5,14 @@ import os
 from typing import Any
 
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.text_files import require_few_values
 
 
 def read_python_config(text: str | bytes, source: str | os.PathLike) -> dict[str, Any]:
     """Its top-level assignments. A value that only running it could tell becomes the error to raise if it is needed."""
     try:
         statements = ast.parse(text).body
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UserError(f"The config in {source} is not readable Python ({error}). Give one with --config.") from error
     values: dict[str, Any] = {}
 
@@ -43,4 +44,5 @@ def read_python_config(text: str | bytes, source: str | os.PathLike) -> dict[str
                 pass
             case _:  # it inherits from other files, or may change what was assigned
                 raise refusal(statement)
+    require_few_values(values, source)
     return values

@@ -41,9 +41,8 @@ def read_foreign(source: Path | torch.nn.Module, hints: ImportHints) -> Foreign:
         resize = replace(
             resize, short_side=hints.min_size or resize.short_side, long_side=hints.max_size or resize.long_side
         )
-        config = msgspec.convert(
-            msgspec.to_builtins(replace(foreign.config, resize=resize)), ModelConfig
-        )  # checks types
+        plain = msgspec.to_builtins(replace(foreign.config, resize=resize))
+        config = msgspec.convert(plain, ModelConfig)  # which checks the types
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"{name} or its config has a value of the wrong kind: {error!r}.") from error
     if useless := sorted(hints.given() - ALWAYS - useful):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
-from torchvision.models import detection
+from torchvision.models import detection, resnet
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RPNHead, concat_box_prediction_layers
 
@@ -26,12 +26,8 @@ def build_torchvision(foreign: Foreign) -> Any:
         layers, channels = ["13", "16"], [160, 960]
     else:
         assert config.resnet
-        block = (
-            torchvision.models.resnet.Bottleneck
-            if config.backbone == "resnet50"
-            else torchvision.models.resnet.BasicBlock
-        )
-        body = torchvision.models.ResNet(
+        block = resnet.Bottleneck if config.backbone == "resnet50" else resnet.BasicBlock
+        body = resnet.ResNet(
             block, config.resnet.blocks, groups=config.resnet.groups, width_per_group=config.resnet.group_width
         )
         layers = [f"layer{stride.bit_length() - 2}" for stride in config.strides]
@@ -41,7 +37,11 @@ def build_torchvision(foreign: Foreign) -> Any:
         nn.BatchNorm2d if foreign.weights.has(f"{name}.0.norm") else None
         for name in ("pyramid.outputs", "box_head.convolutions")
     )
-    linear = [config.head_width] * config.head_linear_layers
+    if config.head_convolutions:
+        widths = [width] * config.head_convolutions, [config.head_width] * config.head_linear_layers
+        box_head = detection.faster_rcnn.FastRCNNConvFCHead((width, size, size), *widths, head_norm)
+    else:
+        box_head = detection.faster_rcnn.TwoMLPHead(width * size**2, config.head_width)
     model = detection.FasterRCNN(
         detection.backbone_utils.BackboneWithFPN(
             body, dict(zip(layers, names, strict=True)), channels, width, norm_layer=pyramid_norm
@@ -57,11 +57,7 @@ def build_torchvision(foreign: Foreign) -> Any:
         box_roi_pool=torchvision.ops.MultiScaleRoIAlign(
             names, size, config.sampling_ratio, canonical_scale=config.canonical_size
         ),
-        box_head=detection.faster_rcnn.FastRCNNConvFCHead(
-            (width, size, size), [width] * config.head_convolutions, linear, head_norm
-        )
-        if config.head_convolutions
-        else detection.faster_rcnn.TwoMLPHead(width * size**2, config.head_width),
+        box_head=box_head,
         box_predictor=detection.faster_rcnn.FastRCNNPredictor(
             config.head_width, len(foreign.weights["box_head.logits.bias"])
         ),

@@ -163,11 +163,8 @@ def _rearranged(foreign: Foreign, name: str, tensor: Tensor, shape: torch.Size) 
     if name == "backbone.conv1.weight" and foreign.bgr:
         return tensor.flip(1)
     if module in ("rpn.objectness", "rpn.deltas") and foreign.anchors_by_size:
-        return (
-            tensor.unflatten(0, (len(config.anchor_sizes[0]), len(config.anchor_ratios), -1))
-            .transpose(0, 1)
-            .flatten(0, 2)
-        )
+        by_size = tensor.unflatten(0, (len(config.anchor_sizes[0]), len(config.anchor_ratios), -1))
+        return by_size.transpose(0, 1).flatten(0, 2)
     if name == "box_head.trunk.0.weight":  # our crops are channel last
         return tensor.unflatten(1, (config.pyramid_width, -1)).transpose(1, 2).flatten(1)
     return tensor

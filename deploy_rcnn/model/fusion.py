@@ -75,37 +75,44 @@ def fused(module: nn.Module) -> nn.Module:
         return module
     result = fx.GraphModule(module, graph)
 
-    def layer_of(node: fx.Node | None) -> nn.Module | None:
-        return result.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
-
     # timm runs some backbones to their end, whichever maps are asked for.
     while (last := graph.output_node().prev).op in ("call_module", "call_function", "call_method") and not last.users:
         graph.erase_node(last)
-    for node in [node for node in graph.nodes if type(layer_of(node)) is nn.Conv2d]:
-        convolution = layer_of(node)
-        if not isinstance(convolution, nn.Conv2d) or convolution.padding_mode != "zeros":
-            continue
-        step, chain, inputs = FusedConvolution(convolution), [node], list(node.args)
-        norm = layer_of(_only_user(node))
-        if isinstance(norm, nn.BatchNorm2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and _is_fixed(norm):
-            step.take(norm)
-            chain.append(next(iter(node.users)))
-        if isinstance(step.activation, nn.Identity):
-            ending = [_only_user(chain[-1])]
-            if (shortcut := _shortcut(chain[-1]) if step.norm else None) is not None:
-                ending.append(_only_user(ending[0]))
-            if isinstance(activation := layer_of(ending[-1]), nn.ReLU):
-                step.activation = activation
-                chain += filter(None, ending)
-                inputs += [] if shortcut is None else [shortcut]
-        result.add_submodule(name := f"fused_{node.name}", step)
-        with graph.inserting_after(chain[-1]):
-            chain[-1].replace_all_uses_with(graph.create_node("call_module", name, tuple(inputs)))
-        for old in reversed(chain):
-            graph.erase_node(old)
+    for node in list(graph.nodes):
+        layer = _layer_of(result, node)
+        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+            _fuse(result, node, layer)
     result.delete_all_unused_submodules()
     result.recompile()
     return result
+
+
+def _fuse(module: fx.GraphModule, node: fx.Node, convolution: nn.Conv2d) -> None:
+    """Put one step in the place of a convolution's node, and of the chain after it that can join in."""
+    step, chain, inputs = FusedConvolution(convolution), [node], list(node.args)
+    norm = _layer_of(module, _only_user(node))
+    if isinstance(norm, nn.BatchNorm2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and _is_fixed(norm):
+        step.take(norm)
+        chain.append(next(iter(node.users)))
+    if isinstance(step.activation, nn.Identity):
+        ending = [_only_user(chain[-1])]
+        shortcut = _shortcut(chain[-1]) if step.norm else None
+        if shortcut is not None:
+            ending.append(_only_user(ending[0]))
+        if isinstance(activation := _layer_of(module, ending[-1]), nn.ReLU):
+            step.activation = activation
+            chain += filter(None, ending)
+            inputs += [] if shortcut is None else [shortcut]
+    name = f"fused_{node.name}"
+    module.add_submodule(name, step)
+    with module.graph.inserting_after(chain[-1]):
+        chain[-1].replace_all_uses_with(module.graph.create_node("call_module", name, tuple(inputs)))
+    for old in reversed(chain):
+        module.graph.erase_node(old)
+
+
+def _layer_of(module: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
+    return module.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
 
 
 def _only_user(node: fx.Node | None) -> fx.Node | None:

@@ -42,9 +42,8 @@ def sum_crops(
     low = position.int()
     shape = (*boxes.shape[:2], 2, size, 2 * samples)
     x, y = torch.stack([low, (low + 1).minimum(cells.int() - 1)], -1).view(shape).unbind(2)
-    x_weights, y_weights = (
-        (torch.stack([1 - (position - low), position - low], -1) * counts[..., None]).view(shape).unbind(2)
-    )
+    shares = torch.stack([1 - (position - low), position - low], -1) * counts[..., None]
+    x_weights, y_weights = shares.view(shape).unbind(2)
 
     def down(taps: Tensor) -> Tensor:
         return taps.repeat_interleave(2 * samples, -1)[:, :, :, None].expand(-1, -1, -1, size, -1)

@@ -13,6 +13,7 @@ from deploy_rcnn.runtime.backend import Arrays
 from deploy_rcnn.runtime.onnx_graph import expose, expose_layers, feed
 from deploy_rcnn.runtime.onnx_runtime import open_session
 from deploy_rcnn.validate.layers import added_errors, layer_errors, layer_outputs
+from deploy_rcnn.validate.stages import class_scores
 
 _PROPOSALS = (contract.PROPOSAL_COUNT, contract.PROPOSALS)
 _DELTA_WEIGHT = 4.0  # a shift by a tenth of a box counts like a change of 0.4 in a score
@@ -77,8 +78,7 @@ def _distance(expected: Arrays, actual: Arrays) -> float:
     """Squared errors of both stages' scores, and of their boxes in proportion to those scores."""
     rows, total = expected[contract.PROPOSAL_COUNT].item(), 0.0
     objectness = [(np.tanh(x[contract.OBJECTNESS][0] / 2) + 1) / 2 for x in (expected, actual)]
-    logits = [x[contract.CLASS_LOGITS][0, :rows] for x in (expected, actual)]
-    shares = [np.exp(x - np.logaddexp.reduce(x, 1, keepdims=True))[:, :-1] for x in logits]
+    shares = [class_scores(x[contract.CLASS_LOGITS][0, :rows]) for x in (expected, actual)]
     # The head corrects a proposal, so the RPN counts for less. The head's deltas are in tenths of a box.
     for (first, second), name, unit, weight in (
         (objectness, contract.DELTAS, 1, 0.1),

@@ -11,7 +11,8 @@ import numpy as np
 from deploy_rcnn.data import NoAnnotations, Sample, read_dataset
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, find_images, spread, upright_size
+from deploy_rcnn.folders import IMAGE_SUFFIXES, find_images, spread
+from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, tracked
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
@@ -104,9 +105,8 @@ class Gate:
 
 def _own_labels(reference: Backend, images: list[Path], progress: Progress) -> list[Sample]:
     samples = []
-    for image, everything in zip(
-        images, tracked(detect(reference, images), len(images), "Scoring", progress), strict=True
-    ):
+    results = tracked(detect(reference, images), len(images), "Scoring", progress)
+    for image, everything in zip(images, results, strict=True):
         found = everything.from_score(CONFIDENT)
         boxes, crowd = found.boxes.astype(float), np.zeros(len(found), bool)
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)

@@ -23,52 +23,63 @@ def dense_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return found
 
 
-def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
-    model = deepcopy(model)
-    graph, types = model.graph, tensor_types(model)
-    floats = {name for name, kind in types.items() if kind == TensorProto.FLOAT}
-    dense = {node.output[0] for node in dense_nodes(model)}
-    weights, nodes = {tensor.name: tensor for tensor in graph.initializer}, []
-    halves: dict[str, str] = {}  # an FP32 tensor's name, to that of its FP16 form
+class _Rewrite:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.graph = model.graph
+        self.floats = {name for name, kind in tensor_types(model).items() if kind == TensorProto.FLOAT}
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.halves: dict[str, str] = {}  # an FP32 tensor's name, to that of its FP16 form
+        self.nodes: list[onnx.NodeProto] = []
 
-    def declare(name: str, like: str) -> None:
-        info = graph.value_info.add()
-        info.CopyFrom(next(other for other in graph.value_info if other.name == like))
-        info.name, info.type.tensor_type.elem_type = name, TensorProto.FLOAT16
+    def declare(self, name: str, like: str) -> None:
+        info = self.graph.value_info.add()
+        info.CopyFrom(next(other for other in self.graph.value_info if other.name == like))
+        info.name = name
+        info.type.tensor_type.elem_type = TensorProto.FLOAT16
 
-    def in_fp16(name: str, is_layers_own: bool) -> str:
-        if name not in halves:
-            halves[name] = name if is_layers_own and name in weights else f"{name}_fp16"
-            if name in weights:
-                with np.errstate(over="ignore"):  # the check after the conversion names the layer
-                    half = numpy_helper.from_array(numpy_helper.to_array(weights[name]).astype("f2"), halves[name])
-                (weights[name] if halves[name] == name else graph.initializer.add()).CopyFrom(half)
-            else:
-                nodes.append(cast(name, halves[name], TensorProto.FLOAT16))
-                declare(halves[name], name)
-        return halves[name]
+    def in_fp16(self, name: str, is_layers_weight: bool) -> str:
+        """A layer's weight keeps its name, by which the layer is known."""
+        if name in self.halves:
+            return self.halves[name]
+        half = self.halves[name] = name if is_layers_weight and name in self.weights else f"{name}_fp16"
+        if name in self.weights:
+            with np.errstate(over="ignore"):  # the check after the conversion names the layer
+                tensor = numpy_helper.from_array(numpy_helper.to_array(self.weights[name]).astype("f2"), half)
+            (self.weights[name] if half == name else self.graph.initializer.add()).CopyFrom(tensor)
+        else:
+            self.nodes.append(cast(name, half, TensorProto.FLOAT16))
+            self.declare(half, name)
+        return half
 
-    for node in graph.node:
-        if node.output[0] not in dense:
-            nodes.append(node)
-            continue
+    def convert(self, node: onnx.NodeProto) -> None:
         for index, name in enumerate(_features(node)):
-            if name in floats:
-                node.input[index] = in_fp16(name, node.op_type in LAYER_TYPES and index == 1)
-        nodes.append(node)
+            if name in self.floats:
+                node.input[index] = self.in_fp16(name, node.op_type in LAYER_TYPES and index == 1)
+        self.nodes.append(node)
         for index, name in enumerate(node.output):
             if name in ENDS:
                 node.output[index] = f"{name}_fp16"
-                nodes.append(cast(node.output[index], name, TensorProto.FLOAT))
-                declare(node.output[index], name)
-            elif name in floats:
-                halves[name] = name
+                self.nodes.append(cast(node.output[index], name, TensorProto.FLOAT))
+                self.declare(node.output[index], name)
+            elif name in self.floats:
+                self.halves[name] = name
                 if node.op_type == "Cast":
                     node.attribute[0].i = TensorProto.FLOAT16
-    for info in graph.value_info:
-        if halves.get(info.name) == info.name:
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = deepcopy(model)
+    rewrite = _Rewrite(model)
+    dense = {node.output[0] for node in dense_nodes(model)}
+    for node in model.graph.node:
+        if node.output[0] in dense:
+            rewrite.convert(node)
+        else:
+            rewrite.nodes.append(node)
+    for info in model.graph.value_info:
+        if rewrite.halves.get(info.name) == info.name:
             info.type.tensor_type.elem_type = TensorProto.FLOAT16
-    set_nodes(model, nodes)
+    set_nodes(model, rewrite.nodes)
     add_functions(model)
     return model
 

@@ -99,9 +99,8 @@ class _Rewrite:
             self.store(f"{name}_rounded", integers * column)
         else:
             self.store(f"{name}_q", integers)
-        self.pair(
-            f"{name}_rounded" if self.symmetric else None, name, Steps(column.reshape(-1), np.zeros(len(scale), "i1"))
-        )
+        steps = Steps(column.reshape(-1), np.zeros(len(scale), "i1"))
+        self.pair(f"{name}_rounded" if self.symmetric else None, name, steps)
 
     def quantise_layer(self, node: onnx.NodeProto) -> None:
         """The bias makes up for what rounding the weights does to the mean of the output."""

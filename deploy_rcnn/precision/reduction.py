@@ -14,18 +14,19 @@ from deploy_rcnn import contract
 from deploy_rcnn.config import Size
 from deploy_rcnn.data.shapes import drawn_pictures
 from deploy_rcnn.errors import CheckFailed, UserError
+from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.blame import harm_by_layer, layers_by_added_error, overflowing_layer
 from deploy_rcnn.precision.calibration import Calibration, calibrate
 from deploy_rcnn.precision.gate import Evidence, Gate
 from deploy_rcnn.precision.half import to_fp16
 from deploy_rcnn.precision.int8 import quantisable, to_int8, without_int8
-from deploy_rcnn.preprocess import ImageSource, prepare, spread
+from deploy_rcnn.preprocess import ImageSource, prepare
 from deploy_rcnn.progress import Progress, silent, tracked
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.onnx_file import describe, description_of
 from deploy_rcnn.runtime.onnx_graph import compute_in_fp32
 from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
-from deploy_rcnn.runtime.pipeline import padded
+from deploy_rcnn.runtime.pipeline import named_inputs
 
 log = logging.getLogger(__name__)
 
@@ -58,20 +59,20 @@ class Reduction:
     def __post_init__(self) -> None:
         self.description = description_of(self.source)
         # An INT8 file no longer has its FP32 weights. It is the reference, and what its export lost is added.
-        self.earlier_drop = (self.description.ap_drop or 0) * (self.description.precision == "int8")
+        self.earlier_drop = (self.description.ap_drop or 0) if self.description.precision == "int8" else 0
 
     def to(self, precision: str) -> onnx.ModelProto:
         """Raises `CheckFailed` if that costs more than `max_ap_drop`."""
         if self.description.precision not in ("fp32", precision):
             raise UserError(f"This file is {self.description.precision}. For {precision}, start from an FP32 export.")
-        return self.source if precision == "fp32" else self._fp16() if precision == "fp16" else self._int8()
+        if precision == "fp32":
+            return self.source
+        return self._fp16() if precision == "fp16" else self._int8()
 
     @cached_property
     def gate(self) -> Gate:
         assert self.evidence
-        reference = deepcopy(self.source)
-        compute_in_fp32(reference, rounding=False)
-        with self._backend(self._described(reference, "fp32")) as backend:
+        with self._backend(self._unrounded()) as backend:
             return Gate.open(backend, self.evidence, self.progress)
 
     def drop(self, backend: Backend) -> float:
@@ -80,9 +81,8 @@ class Reduction:
     def confirm(self, what: str, backend: Backend) -> float:
         """The drop of something made from the reduced model, if it is within the limit."""
         if (drop := self.drop(backend)) > self.max_ap_drop:
-            raise CheckFailed(
-                self.refusal(what, drop, list(self.harm) if backend.description.precision == "int8" else [])
-            )
+            blamed = list(self.harm) if backend.description.precision == "int8" else []
+            raise CheckFailed(self.refusal(what, drop, blamed))
         log.info("%s changes AP by %+.2f points, %s.", what, -drop, self.gate)
         return drop
 
@@ -101,7 +101,7 @@ class Reduction:
 
     def _inputs(self, images: Sequence[ImageSource]) -> Iterator[Arrays]:
         for image in images:
-            yield dict(zip(contract.INPUTS, padded([prepare(image, self.description.config.resize)]), strict=True))
+            yield named_inputs([prepare(image, self.description.config.resize)])
 
     def _few_inputs(self) -> list[Arrays]:
         images: list[ImageSource] = [*(self.evidence.calibration if self.evidence else drawn_pictures(4))]
@@ -118,14 +118,15 @@ class Reduction:
                 log.warning("FP16's accuracy is not checked. Give --data to have it scored against FP32.")
             return model
         if (drop := self._drop(model)) > self.max_ap_drop:
-            raise CheckFailed(self.refusal("FP16", drop, self._worst_in_fp16(model)))
+            blamed = layers_by_added_error(self._unrounded(), model, self._few_inputs()[0])
+            raise CheckFailed(self.refusal("FP16", drop, blamed))
         log.info("FP16 changes AP by %+.2f points, %s.", -drop, self.gate)
         return self._described(model, "fp16", ap_drop=drop)
 
-    def _worst_in_fp16(self, model: onnx.ModelProto) -> list[str]:
-        plain = deepcopy(self.source)
-        compute_in_fp32(plain, rounding=False)
-        return layers_by_added_error(self._described(plain, "fp32"), model, self._few_inputs()[0])
+    def _unrounded(self) -> onnx.ModelProto:
+        model = deepcopy(self.source)
+        compute_in_fp32(model, rounding=False)
+        return self._described(model, "fp32")
 
     @cached_property
     def _calibrated(self) -> tuple[onnx.ModelProto, Calibration]:
@@ -136,9 +137,8 @@ class Reduction:
         if not self.evidence:
             raise UserError(NEEDS_DATA)
         images = self.evidence.calibration
-        return self.source, calibrate(
-            self.source, tracked(self._inputs(images), len(images), "Calibrating", self.progress)
-        )
+        inputs = tracked(self._inputs(images), len(images), "Calibrating", self.progress)
+        return self.source, calibrate(self.source, inputs)
 
     @cached_property
     def _candidates(self) -> list[str]:
@@ -156,9 +156,8 @@ class Reduction:
     def int8_without(self, left: Sequence[str]) -> onnx.ModelProto:
         chosen = [name for name in self._candidates if name not in left]
         model = to_int8(*self._calibrated, chosen, self.for_tensorrt)
-        return self._described(
-            model, "int8", float_layers=tuple(dict.fromkeys((*self.description.float_layers, *left)))
-        )
+        float_layers = tuple(dict.fromkeys((*self.description.float_layers, *left)))
+        return self._described(model, "int8", float_layers=float_layers)
 
     def _work(self, left: Sequence[str]) -> float:
         return sum(self._calibrated[1].costs[name] for name in self._candidates if name not in left)
@@ -172,12 +171,14 @@ class Reduction:
         for share in HARM_LEFT:
             more = int((remaining > share * remaining[0]).sum())
             if more > count and self._work(order[:more]) >= LEAST_INT8_WORK:
-                yield order[: (count := more)]
+                count = more
+                yield order[:count]
 
     def _int8(self) -> onnx.ModelProto:
-        if self._calibrated and not self.evidence:
+        if not self.evidence:
+            model = self.int8_without([])
             log.warning("TensorRT's form of INT8 is not scored. Give --data to have its accuracy checked again.")
-            return self.int8_without([])
+            return model
         drops = []
         for left in self.tries():
             drops.append((self._drop(self.int8_without(left)), left))

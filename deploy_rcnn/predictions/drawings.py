@@ -11,9 +11,10 @@ import numpy as np
 from deploy_rcnn.drawing import image_bytes
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import write_files
+from deploy_rcnn.folders import IMAGE_SUFFIXES
 from deploy_rcnn.predictions.inputs import is_video
 from deploy_rcnn.predictions.tables import Prediction
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, ImageSource
+from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.video import length_and_rate, video_writer
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike
-from deploy_rcnn.preprocess import IMAGE_SUFFIXES, ImageSource, visible_files
+from deploy_rcnn.folders import IMAGE_SUFFIXES, visible_files
+from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.video import VIDEO_SUFFIXES, length_and_rate, read_frames
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,10 @@ def find_inputs(given: Iterable[PathLike]) -> list[Path]:
             found += _in_folder(path) if path.is_dir() else [path]
             continue
         matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207 (it may be absolute)
-        if not (
-            files := [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not x.is_dir()]
-        ):
-            raise UserError(
-                f"No image or video matches {path}." if glob.has_magic(str(path)) else f"{path} does not exist."
-            )
+        files = [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not x.is_dir()]
+        if not files:
+            is_glob = glob.has_magic(str(path))
+            raise UserError(f"No image or video matches {path}." if is_glob else f"{path} does not exist.")
         found += files
     return found
 

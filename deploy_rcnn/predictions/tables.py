@@ -4,7 +4,7 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,10 @@ class JsonList:
             self._before = b",\n"
 
     def end(self, even_if_empty: bool = True) -> None:
-        if self._before != b"[" or even_if_empty:
-            self._write(b"[" * (self._before == b"[") + b"]\n")
+        if self._before != b"[":
+            self._write(b"]\n")
+        elif even_if_empty:
+            self._write(b"[]\n")
 
 
 @contextmanager
@@ -93,6 +95,10 @@ def csv_file(path: Path) -> Iterator[Callable[[Prediction], None]]:
         yield add
 
 
+def table_file(path: Path) -> AbstractContextManager[Callable[[Prediction], None]]:
+    return csv_file(path) if path.suffix.lower() == ".csv" else json_file(path, lambda x: [x.as_json()])
+
+
 def _inert(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
@@ -111,8 +117,7 @@ def coco_rows(files: Sequence[Path], description: Description) -> Callable[[Pred
 
     def rows(prediction: Prediction) -> list:
         name = by_name(prediction.image) if counts[by_name(prediction.image)] == 1 else as_text(prediction.image)
-        return as_results(
-            name if prediction.frame is None else f"{name}#{prediction.frame}", prediction.detections, ids
-        )
+        image_id = name if prediction.frame is None else f"{name}#{prediction.frame}"
+        return as_results(image_id, prediction.detections, ids)
 
     return rows

@@ -11,6 +11,7 @@ from deploy_rcnn.description import FORMAT_VERSION, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import sha256, write_files
 from deploy_rcnn.runtime.cuda import Gpu
+from deploy_rcnn.text_files import MAX_TEXT_BYTES, read_limited
 
 TENSORRT, TENSORRT_RTX = "tensorrt", "tensorrt_rtx"
 LIBRARY_NAMES = {TENSORRT: "TensorRT", TENSORRT_RTX: "TensorRT-RTX"}
@@ -115,7 +116,8 @@ def read_engine(path: Path) -> Engine:
     beside = description_path(path)
     if not beside.is_file():
         raise UserError(f"{path} needs {beside.name} beside it, for its classes and sizes. `build` writes the two.")
-    engine = Engine(path, path.read_bytes(), parse_stored(beside.read_bytes(), EngineDescription, beside))
+    description = parse_stored(read_limited(beside, MAX_TEXT_BYTES), EngineDescription, beside)
+    engine = Engine(path, path.read_bytes(), description)
     if sha256(engine.plan) != engine.description.plan_sha256:
         raise UserError(
             f"{path} is cut short, or is not the engine that {beside.name} describes. "

@@ -63,6 +63,10 @@ def padded(batch: Sequence[Prepared]) -> tuple[np.ndarray, np.ndarray]:
     return pad_batch([image.pixels for image in batch], batch[0].input_size)
 
 
+def named_inputs(batch: Sequence[Prepared]) -> Arrays:
+    return dict(zip(contract.INPUTS, padded(batch), strict=True))
+
+
 def infer(backend: Backend, batch: Sequence[Prepared]) -> Arrays:
     return backend.infer(*padded(batch))
 

@@ -11,9 +11,10 @@ import onnx
 
 from deploy_rcnn.config import Resize, Size
 from deploy_rcnn.errors import CheckFailed
+from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.gate import Evidence, Gate
 from deploy_rcnn.precision.reduction import Reduction
-from deploy_rcnn.preprocess import spread, upright_size
+from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.onnx_file import describe, description_of

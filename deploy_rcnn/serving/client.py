@@ -35,9 +35,9 @@ def resized(image: Image.Image, rule: dict[str, Any]) -> np.ndarray:
     size = max(1, int(image.width * scale + nudge)), max(1, int(image.height * scale + nudge))
     if rule["method"] == "pillow":
         return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-    return cv2.convertScaleAbs(
-        cv2.resize(np.asarray(image, np.uint8 if rule["method"] == "opencv" else np.float32), size)
-    )
+    if rule["method"] == "opencv":
+        return cv2.resize(np.asarray(image), size)
+    return cv2.convertScaleAbs(cv2.resize(np.asarray(image, np.float32), size))
 
 
 def detect(server: Any, model: dict[str, Any], image: Image.Image, threshold: float) -> list[dict[str, Any]]:

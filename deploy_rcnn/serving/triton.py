@@ -57,7 +57,7 @@ def config(name: str, platform: str, description: Description, batch: int) -> st
     ]
     lines = [f'name: "{name}"', f'platform: "{platform}"', f"max_batch_size: {batch}"]
     for side, tensor, kind, dims in tensors:
-        labels = ' label_filename: "labels.txt"' * (tensor == contract.CLASSES)
+        labels = ' label_filename: "labels.txt"' if tensor == contract.CLASSES else ""
         lines.append(f'{side} {{ name: "{tensor}" data_type: TYPE_{kind} dims: {dims}{labels} }}')
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {QUEUE_MICROSECONDS} }}")
     if description.precision == "int8" and platform.startswith("onnx"):
@@ -83,9 +83,10 @@ def commands(name: str, description: Description, batch: int) -> dict[str, str]:
 
 
 def files_for(model: onnx.ModelProto, description: Description, name: str, batch: int) -> dict[Path, bytes]:
-    for_tensorrt = (
-        Reduction(model, None, for_tensorrt=True).int8_without([]) if description.precision == "int8" else model
-    )
+    for_tensorrt = model
+    if description.precision == "int8":
+        for_tensorrt = Reduction(model, None, for_tensorrt=True).int8_without([])
+    labels = "".join(f"{' '.join(label.splitlines())}\n" for label in description.classes)
     for_client = {"name": name, "classes": description.classes, "resize": description.config.resize}
     files = {
         Path("onnx", name, "1", "model.onnx"): model.SerializeToString(),
@@ -97,7 +98,5 @@ def files_for(model: onnx.ModelProto, description: Description, name: str, batch
     }
     for folder, platform in (("onnx", "onnxruntime_onnx"), ("tensorrt", "tensorrt_plan")):
         files[Path(folder, name, "config.pbtxt")] = config(name, platform, description, batch).encode()
-        files[Path(folder, name, "labels.txt")] = "".join(
-            f"{' '.join(x.splitlines())}\n" for x in description.classes
-        ).encode()
+        files[Path(folder, name, "labels.txt")] = labels.encode()
     return files

@@ -11,7 +11,7 @@ import numpy as np
 from deploy_rcnn.config import MAX_ROWS, ModelConfig, Resize
 from deploy_rcnn.data import Sample
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.preprocess import spread
+from deploy_rcnn.folders import spread
 from deploy_rcnn.presets import Preset, Recipe
 from deploy_rcnn.train.settings import Settings
 
@@ -64,10 +64,8 @@ def config_of(settings: Settings, config: ModelConfig) -> ModelConfig:
     """`config` under fitted settings."""
     own = {name: getattr(settings, name) for name in ("pooling", "strides", "anchor_sizes", "anchor_ratios")}
     strides, sizes = own["strides"], own["anchor_sizes"]
-    if settings.init and (strides, len(sizes[0]) * len(own["anchor_ratios"])) != (
-        config.strides,
-        config.anchors_per_cell,
-    ):
+    anchors_per_cell = len(sizes[0]) * len(own["anchor_ratios"])
+    if settings.init and (strides != config.strides or anchors_per_cell != config.anchors_per_cell):
         raise UserError("--init brings its own strides and its own number of anchors a cell.")
     doubling = strides == config.strides or (config.pyramid and all(b == 2 * a for a, b in pairwise(strides)))
     if not doubling or len(sizes) < len(strides) or len({len(row) for row in sizes}) > 1 or not sizes[0]:
@@ -76,7 +74,7 @@ def config_of(settings: Settings, config: ModelConfig) -> ModelConfig:
         raise UserError("This model has one level, so anchor_sizes has one row.")
     assert settings.proposals and settings.max_detections
     crowded = settings.max_detections > config.max_detections
-    per_level = min(MAX_ROWS, max(config.proposals_per_level, 4 * settings.max_detections * crowded))
+    per_level = min(MAX_ROWS, max(config.proposals_per_level, 4 * settings.max_detections if crowded else 0))
     config = replace(config, **own, resize=resize_of(settings, config), proposals_per_level=per_level)
     return config.adjusted(max_detections=settings.max_detections, proposals=settings.proposals)
 

@@ -11,7 +11,7 @@ from deploy_rcnn import plots
 from deploy_rcnn.data import Sample
 from deploy_rcnn.drawing import contact_sheet, image_bytes
 from deploy_rcnn.files import write_files
-from deploy_rcnn.preprocess import spread
+from deploy_rcnn.folders import spread
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
 from deploy_rcnn.train.state import Entry

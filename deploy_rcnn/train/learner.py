@@ -1,10 +1,6 @@
 """A model with its optimiser, and the moving average of its weights that is validated and saved."""
 
-import ctypes
 import math
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -31,24 +27,6 @@ def fastest_precision(device: torch.device) -> str:
             return "bf16"
         return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """glibc returns large blocks to the system at once, and faulting them in again takes an eighth of a step."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
-    try:
-        yield
-    finally:
-        libc.mallopt(trim_threshold, 2**26)
-        libc.mallopt(mmap_max, 2**16)
-        libc.mallopt(mmap_threshold, 2**25)  # setting any of these ends glibc's own tuning, so take where that ends up
-        libc.malloc_trim(0)
 
 
 class Learner:
@@ -102,7 +80,8 @@ class Learner:
         self.steps += 1
         torch._foreach_lerp_(*self._averaged_pairs, 1 / max(1, (settings.averaging or 0) * self.steps))  # type: ignore[call-overload]
         # In FP16 a gradient that overflows is expected, and its step is skipped.
-        self._unread.append((torch.cat([losses.detach(), norm[None][: not self.scaler.is_enabled()]]), batch.files))
+        checked = losses.detach() if self.scaler.is_enabled() else torch.cat([losses.detach(), norm[None]])
+        self._unread.append((checked, batch.files))
 
     def read_losses(self) -> list[list[float]]:
         """The four losses of each step since the last call. Call it before weights are saved: it stops on a NaN."""
@@ -110,9 +89,8 @@ class Learner:
         rows = torch.stack([values for values, _ in unread]).tolist() if unread else []
         for step, (row, (_, files)) in enumerate(zip(rows, unread, strict=True), start=self.steps - len(rows) + 1):
             if not math.isfinite(sum(row)):
-                what = (
-                    f"The loss is {sum(row[:4])}" if not math.isfinite(sum(row[:4])) else "The gradient is not finite"
-                )
+                loss = sum(row[:4])
+                what = "The gradient is not finite" if math.isfinite(loss) else f"The loss is {loss}"
                 raise CheckFailed(f"{what} at step {step}, on {', '.join(map(str, files))}. Try a lower learning_rate.")
         return [row[:4] for row in rows]
 

@@ -37,9 +37,8 @@ class Losses(nn.Module):
                 rpn.deltas.take_along_dim(anchors.index[..., None], 1),
             )
         proposals = sample_proposals(rpn.proposals, truth, self.box_samples, len(model.description.classes))
-        second = head_losses(
-            model.box_head(pyramid, proposals.boxes), proposals, model.description.config.delta_weights
-        )
+        head = model.box_head(pyramid, proposals.boxes)
+        second = head_losses(head, proposals, model.description.config.delta_weights)
         return torch.stack([*rpn_losses(logits, deltas, anchors), *second])
 
 

@@ -22,9 +22,10 @@ from deploy_rcnn.presets import Preset, find_preset, recipe_for
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.run_files import BEST, LAST, SETTINGS, SPLIT
 from deploy_rcnn.train import fitting, setup
+from deploy_rcnn.train.allocator import keeping_freed_memory
 from deploy_rcnn.train.batches import Loader
 from deploy_rcnn.train.journal import write_plots
-from deploy_rcnn.train.learner import Learner, fastest_precision, keeping_freed_memory
+from deploy_rcnn.train.learner import Learner, fastest_precision
 from deploy_rcnn.train.loop import Loop
 from deploy_rcnn.train.schedule import Schedule
 from deploy_rcnn.train.settings import Settings
@@ -103,9 +104,8 @@ def _begin(
         preset = replace(preset, config=with_backbone(preset.config, given.backbone)) if given.backbone else preset
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     memory = -int(team.greatest(-memory)[0])  # all must fit alike
-    settings = fitting.fit(
-        given, preset, training, fitting.Machine(device.type, fastest_precision(device), memory, team.size)
-    )
+    machine = fitting.Machine(device.type, fastest_precision(device), memory, team.size)
+    settings = fitting.fit(given, preset, training, machine)
     config = fitting.config_of(settings, preset.config)
     usual = config.resize.usual_input_size(sample.size for sample in training)
     if team.leads:
@@ -119,9 +119,8 @@ def _begin(
         fitted = {name: value for name, value in settings.given().items() if getattr(given, name) is None}
         log.info("Fitted: %s.", ", ".join(f"{name} {json.dumps(value)}" for name, value in fitted.items()))
     torch.manual_seed(settings.seed or 0)
-    model = FasterRCNN(
-        Description(config, dataset.classes, dataset.category_ids, usual), preset.recipe.pretrained and not trained
-    )
+    description = Description(config, dataset.classes, dataset.category_ids, usual)
+    model = FasterRCNN(description, pretrained=preset.recipe.pretrained and not trained)
     if trained:
         setup.inherit(model, trained)
     return settings, model, preset.recipe.pretrained

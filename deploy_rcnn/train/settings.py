@@ -11,9 +11,9 @@ import yaml
 from deploy_rcnn.config import MAX_BATCH, Size
 from deploy_rcnn.description import FORMAT_VERSION, require_known_version
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import read_yaml
 from deploy_rcnn.import_hints import PUBLISHED
 from deploy_rcnn.presets import find_preset
+from deploy_rcnn.text_files import read_yaml
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]

@@ -7,8 +7,9 @@ import numpy as np
 
 from deploy_rcnn.data import Dataset, Sample
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.folders import spread
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.preprocess import decoding_problems, spread
+from deploy_rcnn.preprocess import decoding_problems
 
 log = logging.getLogger(__name__)
 

@@ -49,7 +49,8 @@ def hardware_name(gpu: str | None = None) -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return f"{gpu} with " * bool(gpu) + f"{CORES} cores of {name}"
+    cpu = f"{CORES} cores of {name}"
+    return f"{gpu} with {cpu}" if gpu else cpu
 
 
 def benchmark(backend: Backend, images: Sequence[ImageSource], seconds: float, progress: Progress = silent) -> Timing:

@@ -12,6 +12,7 @@ from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.runtime.backend import Arrays
 from deploy_rcnn.validate.matching import BOX_TOLERANCE, SCORE_TOLERANCE, distances, overlaps
+from deploy_rcnn.validate.stages import class_scores
 from rcnn_plugins import MAX_LOG_SCALE
 
 IOU_TOLERANCE = 1e-4
@@ -26,7 +27,9 @@ def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_s
     beats = same_class & (_iou(found.boxes, boxes) >= config.nms_iou - IOU_TOLERANCE) & (lead >= -SCORE_TOLERANCE)
     small = (boxes[:, 2:] - boxes[:, :2]).min(1) < config.min_detection_size + BOX_TOLERANCE
     lowest = found.scores.min(initial=1)
-    rows_taken = len(found) + config.size_filter_last * (small & (scores >= lowest - SCORE_TOLERANCE)).sum()
+    rows_taken = len(found)
+    if config.size_filter_last:
+        rows_taken += (small & (scores >= lowest - SCORE_TOLERANCE)).sum()
     cut = lowest if rows_taken >= config.max_detections else config.score_threshold
     may_miss = (scores <= cut + SCORE_TOLERANCE) | small
     clash = (found.labels[:, None] == found.labels) & (_iou(found.boxes, found.boxes) > config.nms_iou + IOU_TOLERANCE)
@@ -41,8 +44,7 @@ def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_s
 def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     """Boxes, scores and labels before the final NMS. They are worked out here anew, to depend on neither side."""
     count = stages[contract.PROPOSAL_COUNT].item()
-    logits = stages[contract.CLASS_LOGITS][0, :count].astype(float)
-    scores = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))[:, :-1]
+    scores = class_scores(stages[contract.CLASS_LOGITS][0, :count].astype(float))
     rows, labels = (scores > config.score_threshold - SCORE_TOLERANCE).nonzero()
     proposals, deltas = stages[contract.PROPOSALS][0, rows], stages[contract.BOX_DELTAS][0, rows, labels]
     deltas, size = deltas / config.delta_weights, proposals[:, 2:] - proposals[:, :2]

@@ -7,11 +7,10 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from deploy_rcnn import contract
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.preprocess import Prepared
 from deploy_rcnn.runtime.backend import Backend
-from deploy_rcnn.runtime.pipeline import infer, padded
+from deploy_rcnn.runtime.pipeline import infer, named_inputs
 from deploy_rcnn.validate.causes import Scene
 from deploy_rcnn.validate.stages import DENSE_STAGES, StageError, compare_stages
 
@@ -31,9 +30,7 @@ def diagnose(reference: Backend, candidate: Backend, image: Prepared, precision:
     config = reference.description.config
     expected, alone = infer(reference, [image]), infer(candidate, [image])
     try:
-        scene = Scene.of(
-            reference, candidate, dict(zip(contract.INPUTS, padded([image]), strict=True)), expected, alone
-        )
+        scene = Scene.of(reference, candidate, named_inputs([image]), expected, alone)
     except UserError as error:
         log.warning("The stages are compared as they come, not one by one. %s", error)
         errors = compare_stages(expected, alone, config, precision)
@@ -41,9 +38,9 @@ def diagnose(reference: Backend, candidate: Backend, image: Prepared, precision:
         return Diagnosis(errors, parted if failed else None)
 
     errors = compare_stages(expected, scene.actual, config, precision, fed=True)
-    parted_stages = [error.stage for error in errors if not error.agrees] + ["detections"] * (
-        not scene.detects_rightly()
-    )
+    parted_stages = [error.stage for error in errors if not error.agrees]
+    if not scene.detects_rightly():
+        parted_stages.append("detections")
     if not failed:  # how much a dense stage may lose is for the detections to say; the ops are exact in any precision
         parted_stages = [stage for stage in parted_stages if stage not in DENSE_STAGES and precision != "fp32"]
     elif not parted_stages and precision != "fp32":

@@ -2,24 +2,21 @@
 
 import logging
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 
 import numpy as np
 
-from deploy_rcnn.config import Resize, Size
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.prefetch import prefetch
-from deploy_rcnn.preprocess import ImageSource, Prepared, prepare
+from deploy_rcnn.preprocess import ImageSource, Prepared
 from deploy_rcnn.progress import Progress, silent, step, tracked
-from deploy_rcnn.runtime.backend import Backend
-from deploy_rcnn.runtime.pipeline import infer, prepare_for, unpack
+from deploy_rcnn.runtime.pipeline import infer
 from deploy_rcnn.validate.borderline import could_follow
 from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.contenders import Case, Contender, rules_differ, shared_cases
 from deploy_rcnn.validate.diagnosis import Diagnosis, diagnose
 from deploy_rcnn.validate.matching import in_classes, match, match_loosely
 from deploy_rcnn.validate.stages import compare_stages
@@ -28,13 +25,6 @@ from deploy_rcnn.validate.tolerances import TOLERANCES, coarser
 log = logging.getLogger(__name__)
 
 LOOSELY_NEAR = 0.2
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    image: Prepared
-    candidates_own: Prepared | None = None  # where its resize rule gives other pixels
 
 
 @dataclass(frozen=True)
@@ -49,26 +39,6 @@ class Outcome:
 
 
 Watcher = Callable[[Outcome], None]
-
-
-class Contender:
-    """One side of a comparison. Its stages are opened only when needed, since for an engine that is a second build."""
-
-    def __init__(self, path: Path, open_backend: Callable[[bool], Backend], cheap_stages: bool = True) -> None:
-        self.path, self._open, self.cheap_stages = path, open_backend, cheap_stages
-        self._backends: dict[bool, Backend] = {}
-
-    def backend(self, stages: bool = False) -> Backend:
-        if stages not in self._backends:
-            self._backends[stages] = self._open(stages)
-        return self._backends[stages]
-
-    def detect(self, image: Prepared) -> Detections:
-        return unpack(infer(self.backend(), [image]), self.backend().description.classes)[0]
-
-    def close(self) -> None:
-        while self._backends:
-            self._backends.popitem()[1].close()
 
 
 def compare(
@@ -126,21 +96,30 @@ def compare_cases(
         result.box_error, result.score_error = float(np.median(box_errors)), float(np.median(score_errors))
     result.decide()
 
+    if telling:
+        _look_into(result, reference, candidate, telling.case, read_stages, progress)
+    return result
+
+
+def _look_into(
+    result: Comparison, reference: Contender, candidate: Contender, case: Case, read_stages: bool, progress: Progress
+) -> None:
+    """Add to `result` what the stages show on its worst image."""
+    precision = result.precision
     failed = result.verdict == "fail" and (result.differing > 0 or precision != "fp32")
     # Loose tolerances could hide a faulty op, so below FP32 the ops are also tried one by one.
     to_be_sure = precision != "fp32" and result.verdict == "pass" and reference.cheap_stages and candidate.cheap_stages
-    if telling and failed and telling.case.candidates_own:
-        result.take(Diagnosis(stage="input", cause="resizing"), telling.case.name)
-    elif telling and (failed or read_stages or to_be_sure):
+    if failed and case.candidates_own:
+        result.take(Diagnosis(stage="input", cause="resizing"), case.name)
+    elif failed or read_stages or to_be_sure:
         try:
             with step("Reading the stages", progress):
                 sides = reference.backend(stages=True), candidate.backend(stages=True)
-                result.take(diagnose(*sides, telling.case.image, precision, failed), telling.case.name)
+                result.take(diagnose(*sides, case.image, precision, failed), case.name)
         except UserError as error:
             if read_stages:
                 raise
             log.warning("The stages cannot be read. %s", error)
-    return result
 
 
 def _is_close_call(
@@ -161,48 +140,11 @@ def _is_close_call(
     return flipped and all(x.agrees for x in errors) and all(could_follow(x, own, config, size) for x, own in sides)
 
 
-def shared_cases(reference: Contender, candidate: Contender, images: Sequence[ImageSource]) -> Iterator[Case]:
-    resize, sizes = shared_input(reference, candidate)
-    expected, actual = (side.backend().description.config.resize for side in (reference, candidate))
-
-    def make(numbered: tuple[int, ImageSource]) -> Case:
-        number, source = numbered
-        name = str(source) if isinstance(source, str | Path) else f"image {number}"
-        if _rules_differ(expected, actual):
-            first, second = (prepare_for(side.backend(), source) for side in (reference, candidate))
-            if not np.array_equal(first.pixels, second.pixels):
-                return Case(name, first, second)
-        return Case(name, prepare(source, resize, sizes))
-
-    return prefetch(make, enumerate(images, start=1))
-
-
-def _rules_differ(first: Resize, second: Resize) -> bool:
-    """A fixed size is asked for on purpose, and then serves both sides."""
-    return first != second and not first.fixed and not second.fixed
-
-
-def shared_input(reference: Contender, candidate: Contender) -> tuple[Resize, tuple[Size, ...]]:
-    """The resize rule and input sizes that suit both: those of the stricter side."""
-    sides = (candidate.backend(), reference.backend())
-    strict = [side for side in sides if side.input_sizes]
-    if not strict:
-        return sides[0].description.config.resize, ()
-    sizes = set.intersection(*(set(side.input_sizes) for side in strict))
-    resize = min(strict, key=lambda side: len(side.input_sizes)).description.config.resize
-    if not all(any(h >= height and w >= width for h, w in sizes) for height, width in resize.covering_sizes):
-        raise UserError(
-            f"{reference.path} takes inputs of {list(sides[1].input_sizes)} and {candidate.path} of "
-            f"{list(sides[0].input_sizes)}, so they cannot see the same pixels. Compare each with the checkpoint."
-        )
-    return resize, tuple(sorted(sizes))
-
-
 def _differences(first: Description, second: Description) -> list[str]:
     pairs = {
         item.name: (getattr(first.config, item.name), getattr(second.config, item.name))
         for item in fields(first.config)
-        if item.name != "resize" or _rules_differ(first.config.resize, second.config.resize)
+        if item.name != "resize" or rules_differ(first.config.resize, second.config.resize)
     }
     listed = [f"{name} {a} against {b}" for name, (a, b) in pairs.items() if a != b]
-    return listed + ["class names"] * (first.classes != second.classes)
+    return listed if first.classes == second.classes else [*listed, "class names"]

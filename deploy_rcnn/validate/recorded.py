@@ -19,8 +19,8 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.progress import Progress, tracked
 from deploy_rcnn.runtime.pipeline import detect
 from deploy_rcnn.validate.comparison import Comparison
+from deploy_rcnn.validate.contenders import Contender
 from deploy_rcnn.validate.matching import NEAR, match_loosely
-from deploy_rcnn.validate.parity import Contender
 
 MEDIAN_BOX_TOLERANCE = 0.25  # pixels of the network's input
 MEDIAN_SCORE_TOLERANCE = 0.005

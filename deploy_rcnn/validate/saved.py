@@ -19,12 +19,15 @@ from deploy_rcnn.config import Size
 from deploy_rcnn.description import FORMAT_VERSION, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import sha256, write_files
-from deploy_rcnn.preprocess import ImageSource, Prepared, spread
+from deploy_rcnn.folders import spread
+from deploy_rcnn.preprocess import ImageSource, Prepared
 from deploy_rcnn.progress import Progress, tracked
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.pipeline import infer
 from deploy_rcnn.validate.comparison import Comparison
-from deploy_rcnn.validate.parity import Case, Contender, Watcher, compare_cases, shared_cases, shared_input
+from deploy_rcnn.validate.contenders import Case, Contender, shared_cases, shared_input
+from deploy_rcnn.validate.parity import Watcher, compare_cases
+from deploy_rcnn.validate.stages import class_scores
 
 SUFFIX, MAX_IMAGES = ".npz", 64
 # Enough to prove a close call. The dense stages would take a hundred megabytes an image.
@@ -50,6 +53,10 @@ def _key(pixels: np.ndarray) -> str:
     return sha256(pixels.tobytes() + repr(pixels.shape).encode())[:24]
 
 
+def _entry(key: str, input_size: Sequence[int], tensor: str) -> str:
+    return f"{key} {input_size[0]}x{input_size[1]} {tensor}"
+
+
 def save_reference(
     path: Path, reference: Contender, like: Contender, images: Sequence[ImageSource], progress: Progress
 ) -> int:
@@ -65,11 +72,10 @@ def save_reference(
             holding = sorted(size for size in sizes if size[0] >= pixels.shape[0] and size[1] >= pixels.shape[1])
             for size in holding:
                 outputs = infer(backend, [replace(case.image, input_size=size)])
-                logits = outputs[contract.CLASS_LOGITS]
-                scores = np.exp(logits - np.logaddexp.reduce(logits, 2, keepdims=True))[..., :-1]
                 if outputs[contract.BOX_DELTAS].shape[2] > 8:  # with many classes, nearly all are of no use
+                    scores = class_scores(outputs[contract.CLASS_LOGITS])
                     outputs[contract.BOX_DELTAS][scores < description.config.score_threshold / 2] = 0
-                arrays |= {f"{key} {size[0]}x{size[1]} {name}": outputs[name] for name in KEPT}
+                arrays |= {_entry(key, size, name): outputs[name] for name in KEPT}
             arrays[key] = pixels
             listed.append(_Image(case.name, key, case.image.original_size, holding))
     index, buffer = np.frombuffer(msgspec.json.encode(_Index(description, listed)), np.uint8), io.BytesIO()
@@ -93,8 +99,9 @@ class _Saved(Backend):
             raise UserError(f"{self._path} is not a whole file from `parity --save` ({error}).") from error
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        ((height, width),), (rows, columns) = image_sizes, images.shape[1:3]
-        return {name: self.read(f"{_key(images[0, :height, :width])} {rows}x{columns} {name}") for name in KEPT}
+        height, width = image_sizes[0]
+        key = _key(images[0, :height, :width])
+        return {name: self.read(_entry(key, images.shape[1:3], name)) for name in KEPT}
 
     def close(self) -> None:
         """Nothing is held open."""

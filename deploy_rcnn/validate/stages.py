@@ -30,6 +30,11 @@ def real_proposals(stages: Arrays) -> np.ndarray:
     return stages[contract.PROPOSALS][0, : stages[contract.PROPOSAL_COUNT].item()]
 
 
+def class_scores(logits: np.ndarray) -> np.ndarray:
+    """[..., C] from [..., C + 1]: the softmax, without the background."""
+    return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))[..., :-1]
+
+
 def levels_of(boxes: np.ndarray, config: ModelConfig) -> np.ndarray:
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     return np.searchsorted(np.array(config.level_areas, np.float32), areas, "right") - 1

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from deploy_rcnn.workflows.comparing import parity as parity
     from deploy_rcnn.workflows.comparing import read_stages as read_stages
     from deploy_rcnn.workflows.diagnosing import doctor as doctor
+    from deploy_rcnn.workflows.evaluating import evaluate as evaluate
     from deploy_rcnn.workflows.exporting import export as export
-    from deploy_rcnn.workflows.inference import evaluate as evaluate
-    from deploy_rcnn.workflows.inference import predict as predict
-    from deploy_rcnn.workflows.inference import stream_predictions as stream_predictions
     from deploy_rcnn.workflows.inspecting import inspect_data as inspect_data
     from deploy_rcnn.workflows.optimizing import optimize as optimize
+    from deploy_rcnn.workflows.predicting import predict as predict
+    from deploy_rcnn.workflows.predicting import stream_predictions as stream_predictions
     from deploy_rcnn.workflows.training import demo as demo
     from deploy_rcnn.workflows.training import train as train
 
@@ -25,10 +25,11 @@ _MODULES = {
     "bundling": ["bundle"],
     "comparing": ["parity", "read_stages"],
     "diagnosing": ["doctor"],
+    "evaluating": ["evaluate"],
     "exporting": ["export"],
-    "inference": ["evaluate", "predict", "stream_predictions"],
     "inspecting": ["inspect_data"],
     "optimizing": ["optimize"],
+    "predicting": ["predict", "stream_predictions"],
     "training": ["demo", "train"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -13,9 +13,10 @@ from deploy_rcnn.description import Description
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike
+from deploy_rcnn.folders import find_images, spread
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import CHECKPOINT, ENGINE, FOREIGN, check_hints, kind_of
-from deploy_rcnn.preprocess import find_images, spread, upright_size
+from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.benchmark import Timing, benchmark
 

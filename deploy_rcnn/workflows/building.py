@@ -13,10 +13,11 @@ from deploy_rcnn.engine.lowering import LOWERINGS, PLUGIN_FREE, lower, with_stat
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, check_output, write_files
+from deploy_rcnn.folders import spread
 from deploy_rcnn.model_files import ENGINE, ONNX, kind_of
 from deploy_rcnn.precision.gate import read_evidence
 from deploy_rcnn.precision.reduction import Reduction, check_request
-from deploy_rcnn.preprocess import spread, upright_size
+from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.engine_file import Shapes
 from deploy_rcnn.runtime.onnx_file import describe, read_exported
@@ -76,7 +77,9 @@ def build(
 
     precision = precision or description.precision
     evidence = read_evidence(data, description.classes) if data is not None and precision != "fp32" else None
-    reduction = Reduction(graph, evidence, max_ap_drop, True, shapes.accepted_sizes, progress)
+    reduction = Reduction(
+        graph, evidence, max_ap_drop, for_tensorrt=True, input_sizes=shapes.accepted_sizes, progress=progress
+    )
     graph = reduction.to(precision)
     if toolchain:
         return build_engine(BuildJob(source, output, graph, shapes, images, reduction), toolchain, lowering, progress)
@@ -102,4 +105,5 @@ def _shapes(
         return Shapes(most, (largest, *beyond), min_batch, smallest if smallest != largest else None)
     some = spread(images, SIZED_IMAGES)
     usual = resize.usual_input_size(map(upright_size, some)) if images else description.usual_size
-    return Shapes(most, tuple(dict.fromkeys([*([usual] if usual and not resize.fixed else []), *covering])), min_batch)
+    tight = [usual] if usual and not resize.fixed else []
+    return Shapes(most, tuple(dict.fromkeys(tight + covering)), min_batch)

@@ -49,8 +49,7 @@ def bundle(
         graph, description = read_exported(source)
     else:
         with TemporaryDirectory() as scratch:
-            graph, description = read_exported(
-                export(source, Path(scratch, "model.onnx"), hints=hints, progress=progress)
-            )
+            exported = export(source, Path(scratch, "model.onnx"), hints=hints, progress=progress)
+            graph, description = read_exported(exported)
     write_files({folder / path: content for path, content in triton.files_for(graph, description, name, batch).items()})
     return Bundle(folder, triton.commands(name, description, batch))

@@ -20,7 +20,8 @@ from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.pipeline import infer, prepare_for
 from deploy_rcnn.validate import saved
 from deploy_rcnn.validate.comparison import Comparison
-from deploy_rcnn.validate.parity import Contender, compare
+from deploy_rcnn.validate.contenders import Contender
+from deploy_rcnn.validate.parity import compare
 from deploy_rcnn.validate.recorded import compare_recorded
 from deploy_rcnn.validate.report import Findings, render
 from deploy_rcnn.workflows.diagnosing import machine
@@ -60,7 +61,7 @@ def parity(
     first, paths = Path(reference), list(map(Path, candidates))
     is_recorded, is_saved = (first.suffix.lower() == suffix for suffix in (".json", saved.SUFFIX))
     _check_request(first, paths, data, optional_path(report), optional_path(save))
-    check_hints(hints, *paths, *[first] * (not is_recorded and not is_saved))
+    check_hints(hints, *(paths if is_recorded or is_saved else [first, *paths]))
     origins, real_framework = set(), is_recorded
 
     def open_ours(path: Path, stages: bool) -> Backend:
@@ -101,15 +102,19 @@ def parity(
     if report:
         write_files({Path(report): render(verdict, list(zip(comparisons, watchers, strict=True)), machine())})
     framework = next(filter(None, origins), None)
-    if framework and not real_framework:
-        log.warning(
-            "The import from %s is not verified: every side here runs our version of the model. To verify it, make "
-            "the reference %sa COCO results file that %s wrote for the same --data.",
-            framework,
-            "the original weights, or " if framework == "torchvision" else "",
-            framework,
-        )
-    return Parity(verdict, comparisons, real_framework and verdict == "pass" if framework else None)
+    if not framework:
+        return Parity(verdict, comparisons)
+    if not real_framework:
+        _warn_of_unverified_import(framework)
+    return Parity(verdict, comparisons, import_verified=real_framework and verdict == "pass")
+
+
+def _warn_of_unverified_import(framework: str) -> None:
+    weights = "the original weights, or " if framework == "torchvision" else ""
+    log.warning(
+        f"The import from {framework} is not verified: every side here runs our version of the model. To verify it, "
+        f"make the reference {weights}a COCO results file that {framework} wrote for the same --data."
+    )
 
 
 def _check_request(

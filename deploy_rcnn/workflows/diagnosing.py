@@ -36,7 +36,7 @@ def doctor() -> list[Part]:
     gpu = find_gpu()
     return [
         Part("deploy-rcnn", version("deploy-rcnn"), ""),
-        Part("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}", ""),
+        Part("Python", _python(), ""),
         Part(
             "NVIDIA GPU",
             str(gpu) if gpu else None,
@@ -52,10 +52,14 @@ def machine() -> dict[str, str]:
     gpu, used = find_gpu(), [name for name in _PACKAGES if sys.modules.get(name)]
     return {
         "hardware": hardware_name(str(gpu) if gpu else None),
-        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "Python": _python(),
         "deploy-rcnn": version("deploy-rcnn"),
         **{name: str(sys.modules[name].__version__) for name in used},
     }
+
+
+def _python() -> str:
+    return f"{platform.python_version()} on {platform.system()} {platform.machine()}"
 
 
 def _package(name: str, allows: str, install: str) -> Part:

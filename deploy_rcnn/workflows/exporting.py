@@ -50,7 +50,7 @@ def export(
     output, names = Path(output), hints.classes if classes is None else tuple(classes)
     check_output(output, ONNX)
     check_request(precision, max_ap_drop)
-    if (precision == "int8") > (data is not None):
+    if precision == "int8" and data is None:
         raise UserError(NEEDS_DATA)
     if precision == "fp32" and data is not None:
         raise UserError("--data is for --precision fp16 and int8. `deploy-rcnn parity` checks an FP32 export.")
@@ -70,7 +70,8 @@ def export(
 
         with step("Exporting", progress):
             graph = to_onnx(loaded)
-    write_files({output: Reduction(graph, evidence, max_ap_drop, progress=progress).to(precision).SerializeToString()})
+    graph = Reduction(graph, evidence, max_ap_drop, progress=progress).to(precision)
+    write_files({output: graph.SerializeToString()})
     return output
 
 

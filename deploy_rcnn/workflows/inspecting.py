@@ -10,7 +10,8 @@ from deploy_rcnn.detections import Detections
 from deploy_rcnn.drawing import contact_sheet, image_bytes
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, check_output, optional_path, write_files
-from deploy_rcnn.preprocess import decoding_problems, spread
+from deploy_rcnn.folders import spread
+from deploy_rcnn.preprocess import decoding_problems
 from deploy_rcnn.progress import Progress, silent, tracked
 
 SHEET_IMAGES = 20
@@ -43,7 +44,7 @@ def inspect_data(
 ) -> DataSummary:
     """What a data set holds, as training would see it. `sheet` is a .jpg or .png file for some labelled images."""
     if sheet:
-        check_output(Path(sheet), ".png" if Path(sheet).suffix.lower() == ".png" else ".jpg")
+        check_output(Path(sheet), ".jpg", ".jpeg", ".png")
     dataset = read_dataset(Path(data), optional_path(images))
     samples = dataset.samples
     if sheet and Path(sheet).exists() and any(Path(sheet).samefile(sample.image) for sample in samples):

@@ -57,7 +57,7 @@ def optimize(
     """
     output = Path(output)
     is_engine, plot = output.suffix.lower() == ENGINE, output.with_name(f"{output.name}.png")
-    check_output(output, ENGINE if is_engine else ONNX)
+    check_output(output, ONNX, ENGINE)
     check_request(None, max_ap_drop)
     check_hints(hints, Path(model))
     if is_engine and (device == "cpu" or not find_toolchain().gpu):
@@ -88,7 +88,8 @@ def optimize(
         if (graph := original if lean is loaded else resizable(lean)) is not original:
             search.try_out(graph)
         search.try_smaller_inputs(graph)
-    search.try_precisions(["fp16", "int8"] if is_engine else ["fp16"] if reference.gpu else ["int8"])
+    on_onnx_runtime = ["fp16"] if reference.gpu else ["int8"]
+    search.try_precisions(["fp16", "int8"] if is_engine else on_onnx_runtime)
     winner, trials = search.confirm(last_gate), [trial for trial, _ in search.tried]
 
     source = output.with_name(f"{output.name}{ONNX}") if is_engine else output

@@ -16,16 +16,17 @@ from deploy_rcnn.engine.checked_build import Built
 from deploy_rcnn.engine.toolchain import NoTensorRT
 from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path
+from deploy_rcnn.folders import spread
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import check_hints, load_model
-from deploy_rcnn.preprocess import spread
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.train.settings import PATHS, Settings, as_settings, read_settings
 from deploy_rcnn.validate.metrics import Metrics
 from deploy_rcnn.workflows.building import build
 from deploy_rcnn.workflows.comparing import Parity, parity
+from deploy_rcnn.workflows.evaluating import Evaluation, evaluate
 from deploy_rcnn.workflows.exporting import export
-from deploy_rcnn.workflows.inference import Evaluation, evaluate, predict
+from deploy_rcnn.workflows.predicting import predict
 
 if TYPE_CHECKING:
     from deploy_rcnn.train.run import Learnt
@@ -107,9 +108,8 @@ def learn_only(
     require_torch("Training")
     from deploy_rcnn.train.run import learn
 
-    learnt = learn(
-        folder, dataset, given.with_whole_paths(), load_model(init, hints) if init else None, started, progress
-    )
+    trained = load_model(init, hints) if init else None
+    learnt = learn(folder, dataset, given.with_whole_paths(), trained, started, progress)
     if learnt is None:
         raise SystemExit(0)
     return learnt

@@ -68,7 +68,7 @@ def test_detectron2_needs_its_config_and_takes_only_plain_yaml(tmp_path):
     with pytest.raises(UserError, match=r"no config\.yaml beside it.*--config"):
         import_model(tmp_path / "m.pth", ImportHints())
     (tmp_path / "config.yaml").write_text(f"MODEL: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]")
-    with pytest.raises(UserError, match="not plain YAML"):
+    with pytest.raises(UserError, match="not readable YAML"):
         import_model(tmp_path / "m.pth", ImportHints())
     assert not (tmp_path / "ran").exists()
 

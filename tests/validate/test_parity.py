@@ -9,7 +9,8 @@ from deploy_rcnn import Detector, workflows
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.model.checkpoint import load_checkpoint, save_checkpoint
 from deploy_rcnn.model.faster_rcnn import redescribed
-from deploy_rcnn.validate.parity import Contender, compare
+from deploy_rcnn.validate.contenders import Contender
+from deploy_rcnn.validate.parity import compare
 from tests.support.models import changed_checkpoint
 
 ROWS = ("detection_boxes", "detection_scores", "detection_classes")

@@ -15,11 +15,11 @@ from deploy_rcnn import Detector, contract, workflows
 from deploy_rcnn.config import ModelConfig, Size
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.description import Description
+from deploy_rcnn.folders import find_images
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.ops import kernels
-from deploy_rcnn.preprocess import find_images
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.run_files import BEST
 from deploy_rcnn.workflows.training import learn_only
