@@ -68,7 +68,8 @@ class Detections:
     def _repr_html_(self) -> str:
         from deploy_rcnn.drawing import data_url
 
-        shown, picture = self[:SHOWN_ROWS], ""
+        shown = self[:SHOWN_ROWS]
+        picture = ""
         with suppress(UserError):
             picture = f'<img src="{data_url(self.draw(), SHOWN_SIDE)}">'
         rows = "".join(

@@ -107,7 +107,8 @@ class Detector:
 
     def close(self) -> None:
         """Free the model, and its GPU memory."""
-        backend, self._backend = self._backend, None
+        backend = self._backend
+        self._backend = None
         if backend is not None:
             backend.close()
 

@@ -15,7 +15,8 @@ from deploy_rcnn.detections import Detections
 from deploy_rcnn.fonts import font_for
 from deploy_rcnn.preprocess import ImageSource, load_image
 
-SHEET_CELL, SHEET_COLUMNS = (480, 360), 4
+SHEET_CELL = (480, 360)
+SHEET_COLUMNS = 4
 
 
 def class_colour(label: int) -> tuple[int, ...]:
@@ -26,15 +27,20 @@ def class_colour(label: int) -> tuple[int, ...]:
 def draw(source: ImageSource, found: Detections, scores: bool = True) -> Image.Image:
     """A copy of the image with each detection's box, class and score on it."""
     image = load_image(source).copy()
-    pen, font_size = ImageDraw.Draw(image), max(11, max(image.size) // 50)
+    pen = ImageDraw.Draw(image)
+    font_size = max(11, max(image.size) // 50)
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
     for box, score, label in reversed(list(rows)):  # the best goes on top
-        name, colour = " ".join(found.classes[label].split())[:60], class_colour(label)
+        name = " ".join(found.classes[label].split())[:60]
+        colour = class_colour(label)
         if not (font := font_for(name, font_size)):  # a number says more than a row of empty squares
-            name, font = f"class {label}", font_for("", font_size)
+            name = f"class {label}"
+            font = font_for("", font_size)
         text = f"{name} {score:.2f}" if scores else name
-        width, height = pen.textlength(text, font) + 4, font_size + 3
-        x, y = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
+        width = pen.textlength(text, font) + 4
+        height = font_size + 3
+        x = max(0, min(box[0], image.width - width))
+        y = max(0, box[1] - height)
         pen.rectangle(box, outline=colour, width=max(2, font_size // 6))
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x + 2, y + height / 2), text, fill="black", font=font, anchor="lm")
@@ -43,7 +49,8 @@ def draw(source: ImageSource, found: Detections, scores: bool = True) -> Image.I
 
 def contact_sheet(pictures: Sequence[tuple[ImageSource, Detections]], scores: bool = True) -> Image.Image:
     """Each is scaled to its cell before it is drawn on, so the names stay readable."""
-    (width, height), columns = SHEET_CELL, min(SHEET_COLUMNS, max(1, len(pictures)))
+    width, height = SHEET_CELL
+    columns = min(SHEET_COLUMNS, max(1, len(pictures)))
     sheet = Image.new("RGB", (columns * width, max(1, math.ceil(len(pictures) / columns)) * height), "white")
     for place, (source, found) in enumerate(pictures):
         image = load_image(source)

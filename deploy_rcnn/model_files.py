@@ -14,7 +14,10 @@ from deploy_rcnn.import_hints import NO_HINTS, PUBLISHED, ImportHints
 if TYPE_CHECKING:
     from deploy_rcnn.model.faster_rcnn import FasterRCNN
 
-CHECKPOINT, FOREIGN, ONNX, ENGINE = ".safetensors", "foreign", ".onnx", ".engine"
+CHECKPOINT = ".safetensors"
+FOREIGN = "foreign"
+ONNX = ".onnx"
+ENGINE = ".engine"
 FOREIGN_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".bin", ".tar")
 MAX_HEADER = 10**8  # safetensors' own limit
 

@@ -95,7 +95,8 @@ class Prepared:
 
     def to_original(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
         """[N, 4] boxes, from the network's pixels to the original's."""
-        (height, width), (new_height, new_width) = self.original_size, self.pixels.shape[:2]
+        height, width = self.original_size
+        new_height, new_width = self.pixels.shape[:2]
         scaled = boxes * np.tile([width / new_width, height / new_height], 2)
         return np.minimum(scaled, np.tile([width, height], 2)).astype(np.float32)
 

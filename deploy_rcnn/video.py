@@ -36,13 +36,16 @@ def _opened(path: Path) -> Iterator[Any]:
 def length_and_rate(path: Path) -> tuple[int, float]:
     """The frames that the file states, and the frames a second."""
     with _opened(path) as capture:
-        frames, rate = capture.get(_opencv().CAP_PROP_FRAME_COUNT), capture.get(_opencv().CAP_PROP_FPS)
+        frames = capture.get(_opencv().CAP_PROP_FRAME_COUNT)
+        rate = capture.get(_opencv().CAP_PROP_FPS)
     return max(0, int(frames)), rate if 0 < rate < 1000 else 30.0
 
 
 def read_frames(path: Path) -> Iterator[np.ndarray]:
     """Upright, in RGB. A file that is cut short gives what it has, and then raises."""
-    cv2, count, stated = _opencv(), 0, length_and_rate(path)[0]
+    cv2 = _opencv()
+    count = 0
+    stated = length_and_rate(path)[0]
     with _opened(path) as capture:
         while (frame := capture.read()[1]) is not None:
             count += 1

@@ -30,7 +30,8 @@ from deploy_rcnn.preprocess import load_image, prepare
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.runtime.pipeline import padded
 
-TRAINING_SIDES, ROUNDS = (288, 384), 5  # ResNet-50 is fine-tuned small, to take minutes and not hours
+TRAINING_SIDES = (288, 384)  # ResNet-50 is fine-tuned small, to take minutes and not hours
+ROUNDS = 5
 
 
 def side_by_side(runs: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
@@ -63,7 +64,9 @@ def _session(path: Path, profiled: bool = False) -> Any:
     import onnxruntime  # after deploy_rcnn, which turns its telemetry off
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.enable_profiling, options.profile_file_prefix = 3, profiled, str(path)
+    options.log_severity_level = 3
+    options.enable_profiling = profiled
+    options.profile_file_prefix = str(path)
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
@@ -89,7 +92,8 @@ def peer(dataset: Dataset, out: Path) -> None:
     image = prepare(dataset.samples[0].image, Resize(method="torchvision"))
     ours = dict(zip(("images", "image_sizes"), padded([image]), strict=True))
     theirs = {"image": image.pixels.transpose(2, 0, 1).astype(np.float32) / 255}
-    model.transform.min_size, model.transform.max_size = (800,), 1333
+    model.transform.min_size = (800,)
+    model.transform.max_size = 1333
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         example = ([torch.tensor(theirs["image"])],)
@@ -126,12 +130,14 @@ def optimize(dataset: Dataset, out: Path) -> None:
 
     weights = out / "mobilenet.pth"
     model = _fine_tuned(weights, partial(mobilenet_detector, len(dataset.classes)), dataset, 500, 4e-4)
-    hints, started = ImportHints(classes=dataset.classes, variant="800"), time.perf_counter()
+    hints = ImportHints(classes=dataset.classes, variant="800")
+    started = time.perf_counter()
     result = workflows.optimize(weights, out / "optimized.onnx", data=dataset.path, hints=hints, device="cpu")
     winner = next(trial for trial in result.trials if trial.chosen)
     print(f"found in {time.perf_counter() - started:.0f} s: {winner}")
     print(f"drop {winner.ap_drop:.2f} {result.chosen_by}; {winner.confirmed_drop:.2f} {result.confirmed_by}")
-    files, detector = [sample.image for sample in dataset.samples[:8]], Detector(result.path, "cpu")
+    files = [sample.image for sample in dataset.samples[:8]]
+    detector = Detector(result.path, "cpu")
     with torch.no_grad():
         times = side_by_side(
             {
@@ -172,7 +178,8 @@ def presets(dataset: Dataset, out: Path) -> None:
 
     source = dataset.samples[0].image
     for name, preset in PRESETS.items():
-        model, resize = FasterRCNN(Description(preset.config, dataset.classes, ())).eval(), preset.config.resize
+        model = FasterRCNN(Description(preset.config, dataset.classes, ())).eval()
+        resize = preset.config.resize
         liven(model, partial(model, *map(torch.tensor, padded([prepare(source, resize.scaled(0.5))]))))
         graph = to_onnx(model)
         backends = {"fp32": OnnxBackend(graph, "cpu")}

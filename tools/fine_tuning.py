@@ -26,7 +26,8 @@ def mobilenet_detector(classes: int) -> detection.FasterRCNN:
     model = detection.fasterrcnn_mobilenet_v3_large_fpn(
         weights_backbone=None, num_classes=classes + 1, box_batch_size_per_image=BOX_SAMPLES
     )
-    body, weights = model.backbone.body, timm.create_model("mobilenetv3_large_100.ra_in1k", True).state_dict()
+    body = model.backbone.body
+    weights = timm.create_model("mobilenetv3_large_100.ra_in1k", True).state_dict()
     body.load_state_dict(dict(zip(body.state_dict(), weights.values(), strict=False)))
     for stage in list(body.values())[:7]:
         stage.requires_grad_(False)

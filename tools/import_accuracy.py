@@ -19,7 +19,9 @@ from deploy_rcnn.preprocess import load_image
 from deploy_rcnn.validate.metrics import average_precision
 from tools.fine_tuning import fine_tune, resnet_detector
 
-STEPS, MIN_SIZE, MAX_SIZE = 300, 300, 500
+STEPS = 300
+MIN_SIZE = 300
+MAX_SIZE = 500
 
 
 @torch.no_grad()
@@ -33,7 +35,8 @@ def main(data: Path, out: Path) -> None:
     torch.manual_seed(0)
     dataset = read_dataset(data)
     model = resnet_detector("resnet18.tv_in1k", len(dataset.classes), MIN_SIZE, MAX_SIZE)
-    model, (split, samples) = fine_tune(model, dataset, STEPS), dataset.split_to_score(None)
+    model = fine_tune(model, dataset, STEPS)
+    split, samples = dataset.split_to_score(None)
     out.mkdir(parents=True)
     torch.save(model.state_dict(), out / "model.pth")
     results = [detect(model, sample, dataset.classes) for sample in samples]

@@ -18,7 +18,9 @@ from PIL import Image
 from deploy_rcnn import Detector, workflows
 from deploy_rcnn.data import Sample, read_dataset
 
-IMAGES, COCO_IMAGES, COCO_BOXES = 50, 120_000, 860_000
+IMAGES = 50
+COCO_IMAGES = 120_000
+COCO_BOXES = 860_000
 
 
 def timed(name: str, *words: object, program: tuple[str, ...] = ("-m", "deploy_rcnn")) -> None:
@@ -53,7 +55,8 @@ def repeated(folder: Path, samples: list[Sample], classes: list[str]) -> Path:
 
 def large_coco(folder: Path, share: float) -> Path:
     """As COCO's training set, with a polygon of 12 points for each box."""
-    rng, count = np.random.default_rng(0), int(share * COCO_IMAGES)
+    rng = np.random.default_rng(0)
+    count = int(share * COCO_IMAGES)
     outline = rng.uniform(0, 480, 24).round(2).tolist()
     annotations = [
         {"id": n, "image_id": n % count, "category_id": n % 80, "bbox": box, "iscrowd": 0, "segmentation": [outline]}
@@ -65,13 +68,15 @@ def large_coco(folder: Path, share: float) -> Path:
 
 def main(model: Path, data: Path, out: Path) -> None:
     dataset = read_dataset(data)
-    some, classes = dataset.samples[:IMAGES], list(dataset.classes)
+    some = dataset.samples[:IMAGES]
+    classes = list(dataset.classes)
     timed("--help", "--help")
     timed("predict, one image", "predict", model, some[0].image)
     timed("export in fp16", "export", model, "-o", out / "half.onnx", "--precision", "fp16")
     timed("bundle", "bundle", model, "-o", out / "bundle")
     for times in (1, 10):
-        folder, count = repeated(out / f"x{times}", some * times, classes), times * len(some)
+        folder = repeated(out / f"x{times}", some * times, classes)
+        count = times * len(some)
         timed(f"data, {count} images", "data", folder)
         timed(f"predict, {count} images", "predict", model, folder, "-o", out / "found.csv")
         timed(f"eval, {count} images", "eval", model, folder)

@@ -28,7 +28,8 @@ def write_bars(folder: Path, kind: str) -> None:
         (folder / split).mkdir(parents=True, exist_ok=True)
         for number in range(count):
             image = Image.fromarray(rng.integers(0, 130, (24, 32, 3), np.uint8)).resize((640, 480))
-            pen, rows = ImageDraw.Draw(image), []
+            pen = ImageDraw.Draw(image)
+            rows = []
             for _ in range(5):
                 pen.circle(rng.uniform(0, 480, 2).tolist(), rng.uniform(10, 30), tuple(rng.integers(100, 256, 3)))
             for label in rng.integers(2, size=5):
@@ -46,7 +47,8 @@ def one_run(options: Any, seed: int, launched: float) -> dict[str, Any]:
     from deploy_rcnn import workflows
     from deploy_rcnn.workflows.training import learn_only
 
-    run, more = options.out / f"seed{seed}", json.loads(options.settings)
+    run = options.out / f"seed{seed}"
+    more = json.loads(options.settings)
     learnt = learn_only(
         options.data, run, images=options.images, minutes=options.minutes, seed=seed, started=launched, **more
     )
@@ -73,7 +75,8 @@ def main() -> None:
     parser.add_argument("--split", default="test", help="choose settings by val, and score test once")
     parser.add_argument("--images", type=Path)
     parser.add_argument("--settings", default="{}", help="JSON, to try others than the fitted ones")
-    options, results = parser.parse_args(), []
+    options = parser.parse_args()
+    results = []
     if (drawn := str(options.data)) in DRAWN:
         options.data = options.out / "data"
         write_bars(options.data, drawn)

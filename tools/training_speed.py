@@ -43,7 +43,8 @@ def steps(device: str, backbone: str, size: Size, batch: int, proposals: int = 1
     counts: dict[str, Any] = {f"rpn_{when}_nms_top_n_{mode}": proposals for when, mode in limits}
     peer = detection.FasterRCNN(resnet_fpn_backbone(backbone_name=backbone, weights=None), 81, *size, **counts)
     liven(peer.eval().to(device), lambda: peer(floats[:1]))
-    ours, precision = import_model(peer.cpu(), NO_HINTS), fastest_precision(torch.device(device))
+    ours = import_model(peer.cpu(), NO_HINTS)
+    precision = fastest_precision(torch.device(device))
 
     rates: dict[str, Any] = {"learning_rate": RATE, "backbone_learning_rate": RATE, "weight_decay": 0.05}
     settings = Settings(precision=precision, box_samples=512, averaging=0.1, **rates)  # type: ignore[arg-type]

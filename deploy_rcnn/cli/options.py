@@ -82,7 +82,8 @@ def _hints(
 
 def with_import_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of `_hints`, which reach it as its one argument `hints`."""
-    shared, own = inspect.signature(_hints).parameters, inspect.signature(command).parameters
+    shared = inspect.signature(_hints).parameters
+    own = inspect.signature(command).parameters
 
     @wraps(command)
     def run(**arguments: Any) -> None:

@@ -137,7 +137,8 @@ def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: 
     """As they come. Where they go to files, only a count is printed."""
     from deploy_rcnn.predictions.tables import JsonList
 
-    document, count = JsonList(sys.stdout.buffer.write), 0
+    document = JsonList(sys.stdout.buffer.write)
+    count = 0
     try:
         for prediction in predictions:
             count += 1

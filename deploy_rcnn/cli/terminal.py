@@ -35,7 +35,8 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def show_remarks() -> Iterator[None]:
-    logger, handler = logging.getLogger("deploy_rcnn"), _Handler()
+    logger = logging.getLogger("deploy_rcnn")
+    handler = _Handler()
     logger.setLevel(logging.INFO)
     logging.getLogger("timm").setLevel(logging.ERROR)  # it warns of the classifier's weights, which a backbone drops
     logger.addHandler(handler)

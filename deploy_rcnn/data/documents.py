@@ -17,7 +17,9 @@ from deploy_rcnn.text_files import MAX_JSON_BYTES, MAX_XML_BYTES, read_limited
 
 class Documents:
     def __init__(self, root: Path, files: list[Path], images: ImageIndex) -> None:
-        self.root, self.files, self.images = root, files, images
+        self.root = root
+        self.files = files
+        self.images = images
 
     def named(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]

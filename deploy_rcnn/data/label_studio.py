@@ -120,7 +120,9 @@ def _label(region: _Region, size: tuple[int, int], file: Path, found: Annotation
         name.strip() for name in region.rectanglelabels + region.polygonlabels + region.ellipselabels + region.labels
     ]
     down, across = (side / 100 for side in size)
-    x, y, degrees = (region.x or 0) * across, (region.y or 0) * down, (region.rotation or 0) % 360
+    x = (region.x or 0) * across
+    y = (region.y or 0) * down
+    degrees = (region.rotation or 0) % 360
     if region.points:
         box = outlines.around((left * across, top * down) for left, top in region.points)
     elif region.radiusX is not None and region.radiusY is not None:

@@ -36,7 +36,9 @@ def read_labelme(documents: Documents) -> Annotations | None:
         document: _Document = checked(content, _Document, file, "labelme")
         objects: dict[tuple, list] = defaultdict(list)
         for number, shape in enumerate(document.shapes):
-            name, kind, points = str(shape.label).strip(), shape.shape_type or "polygon", shape.points
+            name = str(shape.label).strip()
+            kind = shape.shape_type or "polygon"
+            points = shape.points
             if kind == "circle" and len(points) == 2:
                 points = outlines.paired(outlines.ellipse(*points[0], *[math.dist(*points)] * 2))  # type: ignore[assignment]
             elif kind not in _AREAS or not points:

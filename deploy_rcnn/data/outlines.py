@@ -26,5 +26,6 @@ def turned(box: Sequence[float], degrees: float, pivot: Point) -> tuple[float, .
 
 def ellipse(x: float, y: float, x_radius: float, y_radius: float, degrees: float = 0) -> tuple[float, ...]:
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    across, down = math.hypot(x_radius * cos, y_radius * sin), math.hypot(x_radius * sin, y_radius * cos)
+    across = math.hypot(x_radius * cos, y_radius * sin)
+    down = math.hypot(x_radius * sin, y_radius * cos)
     return x - across, y - down, x + across, y + down

@@ -88,7 +88,8 @@ def assemble(path: Path, format_name: str, annotations: Annotations) -> Dataset:
         raise UserError(f"{path} has {len(names)} classes, and the limit is {MAX_CLASSES}.")
     if crowded := next((record for record in annotations.records if len(record.labels) > MAX_BOXES), None):
         raise UserError(f"{crowded.source} has {len(crowded.labels)} boxes on one image, and the limit is {MAX_BOXES}.")
-    splits, problems = defaultdict(list), list(annotations.problems)
+    splits = defaultdict(list)
+    problems = list(annotations.problems)
     problems += [
         f"{file}: {n} of its shapes ({kind}) give no box: dropped." for (file, kind), n in annotations.skipped.items()
     ]
@@ -115,7 +116,9 @@ def assemble(path: Path, format_name: str, annotations: Annotations) -> Dataset:
 def _classes(annotations: Annotations) -> tuple[list[str], dict[str, int]]:
     """The names, and each spelling's index. An accent that is stored apart from its letter makes no new name."""
     names: list[str] = []
-    same, alike, classes = dict[str, int](), dict[str, str](), {}
+    same: dict[str, int] = {}
+    alike: dict[str, str] = {}
+    classes = {}
     for name in annotations.categories:
         classes[name] = same.setdefault(unicodedata.normalize("NFC", name), len(names))
         if classes[name] == len(names):
@@ -140,7 +143,9 @@ def _checked(record: Record, classes: dict[str, int], problems: list[str]) -> Sa
             x1, y1, x2, y2 = x1 * width, y1 * height, x2 * width, y2 * height
         box = (x1, y1, x2, y2)
         if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
-            (x1, x2), (y1, y2), corners = sorted((x1, x2)), sorted((y1, y2)), ", ".join(f"{value:g}" for value in box)
+            x1, x2 = sorted((x1, x2))
+            y1, y2 = sorted((y1, y2))
+            corners = ", ".join(f"{value:g}" for value in box)
             inside = (max(x1, 0), max(y1, 0), min(x2, width), min(y2, height))
             usable = math.isfinite(sum(box)) and inside[0] < inside[2] and inside[1] < inside[3]
             if not usable or max(-x1, -y1, x2 - width, y2 - height) >= ROUNDING:

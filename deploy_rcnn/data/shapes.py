@@ -27,7 +27,8 @@ def draw_shapes(rng: np.random.Generator, size: Size) -> tuple[Image.Image, list
             x < x2 and x1 < x + side and y < y2 and y1 < y + side for _, (x1, y1, x2, y2) in drawn
         ):
             continue
-        label, colour = int(rng.integers(len(SHAPES))), tuple(rng.integers(110, 256, 3).tolist())
+        label = int(rng.integers(len(SHAPES)))
+        colour = tuple(rng.integers(110, 256, 3).tolist())
         right, bottom = x + side - 1, y + side - 1  # Pillow includes the last pixel
         if SHAPES[label] == "triangle":
             pen.polygon([(x, bottom), (right, bottom), (x + side // 2, y)], colour)
@@ -48,7 +49,9 @@ def write_shapes(folder: Path, counts: dict[str, int], size: Size = (240, 320), 
     rng = np.random.default_rng(seed)
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(SHAPES)]
     for split, count in counts.items():
-        files, images, annotations = {}, [], []
+        files = {}
+        images = []
+        annotations = []
         for number in range(count):
             image, drawn = draw_shapes(rng, size)
             path = folder / split / f"{split}_{number:04}.jpg"

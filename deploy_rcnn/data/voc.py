@@ -18,13 +18,12 @@ def read_voc(files: Documents) -> Annotations | None:
     documents = {file: document for file, document in files.xml.items() if document.tag == "annotation"}
     if not documents:
         return None
-    found, listed = Annotations(), _listed_splits(files.named(".txt"))
+    found = Annotations()
+    listed = _listed_splits(files.named(".txt"))
     for file, document in documents.items():
         labels = [_label(element, file) for element in document.iterfind("object")]
-        size, names = (
-            (_side(document, "height"), _side(document, "width")),
-            names_for(file, document.findtext("filename", "")),
-        )
+        size = (_side(document, "height"), _side(document, "width"))
+        names = names_for(file, document.findtext("filename", ""))
         for split in listed.get((file.parent.parent, file.stem), [files.split_of(file)]):
             found.add(files.images, names, file, split, size, labels, file.stem)
     annotated = {(file.parent.parent, file.stem) for file in documents}

@@ -20,7 +20,8 @@ from deploy_rcnn.runtime.engine_file import Shapes
 from rcnn_plugins import NAMESPACE, OLDEST_CAPABILITY
 from rcnn_plugins.plugin import Plugin
 
-PLUGINS, PLUGIN_FREE = "plugins", "plugin-free"
+PLUGINS = "plugins"
+PLUGIN_FREE = "plugin-free"
 LOWERINGS = (PLUGINS, PLUGIN_FREE)
 
 _STATIC_BODIES: dict[str, Body] = {

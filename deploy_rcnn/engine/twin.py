@@ -23,15 +23,18 @@ from deploy_rcnn.runtime.tensorrt import TensorRTBackend, static_engine
 class Twin(TensorRTBackend):
     def __init__(self, engine: Engine, graph: onnx.ModelProto | None = None) -> None:
         """`graph` is what the engine was built from, if that is still at hand."""
-        self._graph, self._toolchain = graph or _graph_of(engine), find_toolchain()
+        self._graph = graph or _graph_of(engine)
+        self._toolchain = find_toolchain()
         if self._toolchain.library != engine.description.library:
             raise UserError(f"{engine.path} was not built with {self._toolchain}. Rebuild it: {engine.rebuild_command}")
-        model, self._probing = deepcopy(self._graph), dict[tuple[int, ...], bytes]()
+        model = deepcopy(self._graph)
+        self._probing: dict[tuple[int, ...], bytes] = {}
         expose(model, contract.stage_names(engine.description.model.levels))
         super().__init__(replace(engine, plan=plan.build_plan(model, engine.description, self._toolchain)), stages=True)
 
     def probe(self, inputs: Arrays) -> Arrays:
-        model, shape = deepcopy(self._graph), inputs[contract.IMAGES].shape
+        model = deepcopy(self._graph)
+        shape = inputs[contract.IMAGES].shape
         tensors = open_for_probing(model, self.description.levels)
         if shape not in self._probing:
             for declared in model.graph.input:
@@ -44,7 +47,8 @@ class Twin(TensorRTBackend):
 
 
 def _graph_of(engine: Engine) -> onnx.ModelProto:
-    source, wanted = engine.onnx_path, engine.description.model
+    source = engine.onnx_path
+    wanted = engine.description.model
     if not source.is_file() or sha256(source.read_bytes()) != engine.description.onnx_sha256:
         raise UserError(f"Reading the stages of {engine.path} needs {source}, as it was when the engine was built.")
     model, stored = read_onnx(source)

@@ -39,7 +39,8 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     names = [*contract.OUTPUTS, *contract.stage_names(description.levels)]
     size = fixed or (7 * 32, 9 * 32)
     example = (torch.zeros((2, *size, 3), dtype=torch.uint8), torch.tensor([size] * 2, dtype=torch.int32))
-    batch, multiple = torch.export.Dim("batch"), description.config.resize.pad_multiple
+    batch = torch.export.Dim("batch")
+    multiple = description.config.resize.pad_multiple
     least = math.ceil(32 / multiple)  # tracing assumes more than one cell; the file itself has no such limit
     steps = {} if fixed else {1: torch.export.Dim("rows", min=least), 2: torch.export.Dim("columns", min=least)}
     sides = {axis: multiple * dim if multiple > 1 else dim for axis, dim in steps.items()}
@@ -66,7 +67,8 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     del proto.graph.output[len(contract.OUTPUTS) :]
     _drop_tracing_notes(proto.graph)
     add_functions(proto)
-    proto.ir_version, proto.producer_name = IR_VERSION, "deploy-rcnn"
+    proto.ir_version = IR_VERSION
+    proto.producer_name = "deploy-rcnn"
     describe(proto, description)
     onnx.checker.check_model(proto, full_check=True)
     return proto

@@ -26,8 +26,11 @@ class Value:
     shape: tuple[Any, ...] = ()
     dtype: int = TensorProto.UNDEFINED
 
-    __add__, __mul__, __sub__ = _operator("Add"), _operator("Mul"), _operator("Sub")
-    __rmul__, __rsub__ = _operator("Mul", swapped=True), _operator("Sub", swapped=True)
+    __add__ = _operator("Add")
+    __mul__ = _operator("Mul")
+    __sub__ = _operator("Sub")
+    __rmul__ = _operator("Mul", swapped=True)
+    __rsub__ = _operator("Sub", swapped=True)
     __truediv__ = __floordiv__ = _operator("Div")  # ONNX rounds the quotient of integers toward zero
     __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
@@ -122,7 +125,8 @@ class Builder:
         inputs = [self._fresh() for _ in range(len(state) + 2)]
         outer, self.nodes = self.nodes, []
         outputs = [self.Identity(value) for value in body(*inputs)]
-        inner, self.nodes = self.nodes, outer
+        inner = self.nodes
+        self.nodes = outer
         scalar = partial(helper.make_tensor_value_info, shape=[])
         declared = [scalar(inputs[0].name, TensorProto.INT64), scalar(inputs[1].name, TensorProto.BOOL)]
         declared += [helper.make_empty_tensor_value_info(value.name) for value in inputs[2:]]

@@ -11,7 +11,9 @@ class Regions:
 
     def __init__(self, g: Builder, inputs: Sequence[Value], min_areas: Sequence[float], crop_size: int) -> None:
         *self.features, self._given = inputs
-        self.g, self.crop_size, self.channels = g, crop_size, inputs[0].shape[1]
+        self.g = g
+        self.crop_size = crop_size
+        self.channels = inputs[0].shape[1]
         self.boxes = self._given.reshape(-1, 4)
         sides = self.boxes.slice(1, 2) - self.boxes.slice(1, 0, 2)
         reached = sides.slice(1, 0, 1) * sides.slice(1, 1) >= list(min_areas)
@@ -55,9 +57,12 @@ class CellTable:
     """All levels as one table with a row a cell, so that each box gathers from its own level, in static shapes."""
 
     def __init__(self, regions: Regions, strides: Sequence[int]) -> None:
-        g, features, levels = regions.g, regions.features, regions.levels.unsqueeze(1)
+        g = regions.g
+        features = regions.features
+        levels = regions.levels.unsqueeze(1)
         blocks = [g.Transpose(feature, perm=[0, 2, 3, 1]).reshape(-1, regions.channels) for feature in features]
-        self._g, self.cells = g, g.Concat(*blocks, axis=0)
+        self._g = g
+        self.cells = g.Concat(*blocks, axis=0)
         # Each of these is [n, 1], but for the boxes, in cells of their own level: [n, 4].
         self.height, self.width = (g.Gather(g.vector(*(x.size(axis) for x in features)), levels) for axis in (2, 3))
         self.boxes = regions.boxes * g.Gather([1 / stride for stride in strides], levels)

@@ -11,7 +11,9 @@ MIN_CHUNK, MAX_CHUNK = 256, 1024
 
 def standard_nms(g: Builder, boxes: Value, scores: Value, **_attributes: float) -> list[Value]:
     """The model's two NMS nodes share one function, so this reads its settings from the calling node."""
-    max_output, batch, size = g.attribute("max_output", int), scores.size(0), scores.size(2)
+    max_output = g.attribute("max_output", int)
+    batch = scores.size(0)
+    size = scores.size(2)
     boxes, scores = g.CastLike(boxes, 0.0), g.CastLike(scores, 0.0)
     thresholds = g.attribute("iou_threshold", float), g.attribute("score_threshold", float)
     # To the operator, each group of each image is an image with one class.
@@ -34,13 +36,17 @@ def static_nms(
     """
     _, groups, size = scores.shape
     chunk = min(groups * size, MAX_CHUNK, max(MIN_CHUNK, 4 * max_output))
-    batch, boxes, scores = scores.size(0), boxes.float().reshape(0, -1, 4), scores.float().reshape(0, -1)
-    slots, order = g.value(np.arange(max_output, dtype=np.float32)), g.value(np.arange(chunk))
+    batch = scores.size(0)
+    boxes = boxes.float().reshape(0, -1, 4)
+    scores = scores.float().reshape(0, -1)
+    slots = g.value(np.arange(max_output, dtype=np.float32))
+    order = g.value(np.arange(chunk))
     earlier = (order.unsqueeze(1) < order).float()
 
     def overlaps(first: Value, second: Value) -> Value:
         """[B, M, N] of ones and zeros, from two lists of indices."""
-        a, b = gather_boxes(g, boxes, first).unsqueeze(2), gather_boxes(g, boxes, second).unsqueeze(1)
+        a = gather_boxes(g, boxes, first).unsqueeze(2)
+        b = gather_boxes(g, boxes, second).unsqueeze(1)
         same_group = g.Equal((first // size).unsqueeze(2), (second // size).unsqueeze(1))
         return (same_group & (_iou(g, a, b) > iou_threshold)).float()
 

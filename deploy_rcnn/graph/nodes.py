@@ -33,7 +33,8 @@ def add_functions(model: onnx.ModelProto) -> None:
         inputs = [f"input_{number}" for number in range(len(node.input))]
         outputs = [f"output_{number}" for number in range(len(node.output))]
         g.bind(STANDARD_BODIES[op_type](g, *_inputs(g, model, node, inputs), **_attributes(node)), outputs)
-        opsets, attributes = [helper.make_opsetid("", contract.OPSET)], list(_attributes(node))
+        opsets = [helper.make_opsetid("", contract.OPSET)]
+        attributes = list(_attributes(node))
         model.functions.append(helper.make_function(node.domain, op_type, inputs, outputs, g.nodes, opsets, attributes))
 
 

@@ -32,17 +32,20 @@ def select_proposals(
     top_k: int,
     min_size: float,
 ) -> list[Value]:
-    levels, starts = level_starts.shape[0] - 1, level_starts.long()
+    levels = level_starts.shape[0] - 1
+    starts = level_starts.long()
     filler = g.full(EMPTY, objectness.size(0), top_k)  # for a level with too few anchors
     best_logits, best_index = [], []
     for level in range(levels):
-        start, end = starts.slice(0, level, level + 1), starts.slice(0, level + 1, level + 2)
+        start = starts.slice(0, level, level + 1)
+        end = starts.slice(0, level + 1, level + 2)
         logits, index = _top_k(g, g.Concat(objectness.slice(1, start, end).float(), filler, axis=1), top_k)
         best_logits.append(logits)
         best_index.append(g.Where(logits > EMPTY, index + start, 0))
     logits, index = g.Concat(*best_logits, axis=1), g.Concat(*best_index, axis=1)  # [B, L x top_k]
 
-    moves, references = gather_boxes(g, deltas, index).float(), g.Gather(anchors, index, axis=0)
+    moves = gather_boxes(g, deltas, index).float()
+    references = g.Gather(anchors, index, axis=0)
     size = references.slice(2, 2) - references.slice(2, 0, 2)
     centre = moves.slice(2, 0, 2) * size + (references.slice(2, 0, 2) + 0.5 * size)
     half = 0.5 * (g.Exp(g.Min(moves.slice(2, 2), MAX_LOG_SCALE)) * size)

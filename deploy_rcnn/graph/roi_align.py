@@ -55,7 +55,8 @@ class _Axis(NamedTuple):
         counts = ((self.samples > step) & (position >= -1.0) & (position <= self.cells)).float()
         position = g.Min(g.Max(position, 0.0), self.cells - 1.0)
         low = g.Floor(position)
-        high, share = g.Min(low + 1.0, self.cells - 1.0), position - low
+        high = g.Min(low + 1.0, self.cells - 1.0)
+        share = position - low
         return [(low.long(), (1.0 - share) * counts), (high.long(), share * counts)]
 
 
@@ -78,7 +79,9 @@ def _as_products(g: Builder, regions: Regions, table: CellTable, sampling_ratio:
 
     On a CPU that is twice as fast as the RoiAlign operator. A Loop takes as many boxes as stay in the cache.
     """
-    size, channels, taps = regions.crop_size, regions.channels, 2 * sampling_ratio
+    size = regions.crop_size
+    channels = regions.channels
+    taps = 2 * sampling_ratio
 
     def all_taps(axis: _Axis) -> list[Value]:
         """Cells and weights, [n, P x taps]."""
@@ -86,8 +89,11 @@ def _as_products(g: Builder, regions: Regions, table: CellTable, sampling_ratio:
         return [g.Concat(*(x.unsqueeze(2) for x in part), axis=2).reshape(0, -1) for part in zip(*pairs, strict=True)]
 
     (x, x_weights), (y, y_weights) = map(all_taps, _axes(g, table, size, sampling_ratio, aligned))
-    y, y_weights = table.row_starts(y).int32(), y_weights / float(sampling_ratio**2)
-    x, cells, count = x.int32(), table.cells.float(), regions.boxes.size(0)
+    y = table.row_starts(y).int32()
+    y_weights = y_weights / float(sampling_ratio**2)
+    x = x.int32()
+    cells = table.cells.float()
+    count = regions.boxes.size(0)
     chunk = max(1, CACHED_VALUES // ((size * taps) ** 2 * channels))
 
     def crop_chunk(step: Value) -> Value:

@@ -34,7 +34,8 @@ def static_roi_pool(
         start = rounded.slice(1, axis, axis + 1)
         length = g.Max(rounded.slice(1, axis + 2, axis + 3) - start + 1.0, 1.0) / float(crop_size)
         edges = length * np.arange(crop_size + 1, dtype=np.float32)
-        first, end = g.Floor(edges.slice(1, 0, -1)) + start, g.Ceil(edges.slice(1, 1)) + start
+        first = g.Floor(edges.slice(1, 0, -1)) + start
+        end = g.Ceil(edges.slice(1, 1)) + start
         return g.Max(first, 0.0), g.Min(end, cells.float()) - 1.0
 
     (left, right), (top, bottom) = bins(0, table.width), bins(1, table.height)

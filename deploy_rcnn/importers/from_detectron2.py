@@ -66,7 +66,8 @@ def read_detectron2(path: Path, tensors: dict[str, Tensor], _content: Any, hints
         dilated=cfg.choice("MODEL.RESNETS.RES5_DILATION", 1, 2) == 2,
     )
     _check_supported(cfg, layers)
-    bgr, levels = cfg.choice("INPUT.FORMAT", "BGR", "RGB") == "BGR", 5 if layers["pyramid"] else 1
+    bgr = cfg.choice("INPUT.FORMAT", "BGR", "RGB") == "BGR"
+    levels = 5 if layers["pyramid"] else 1
     mean, std = (
         weights[name].flatten().tolist() if weights.has(name) else cfg.get(f"MODEL.{name.upper()}", default)
         for name, default in (("pixel_mean", [103.53, 116.28, 123.675]), ("pixel_std", [1, 1, 1]))
@@ -108,7 +109,8 @@ def read_detectron2(path: Path, tensors: dict[str, Tensor], _content: Any, hints
 
 def _check_supported(cfg: Settings, layers: dict[str, Any]) -> None:
     """Most of these also show that the config belongs to the weights."""
-    pyramid, dilated = layers["pyramid"], "resnet" in layers and layers["resnet"].dilated
+    pyramid = layers["pyramid"]
+    dilated = "resnet" in layers and layers["resnet"].dilated
     levels = ["p2", "p3", "p4", "p5", "p6"] if pyramid else ["res5" if dilated else "res4"]
     expected = {
         "MODEL.BACKBONE.NAME": (

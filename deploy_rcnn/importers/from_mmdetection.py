@@ -15,11 +15,9 @@ from deploy_rcnn.importers.weights import Foreign, Weights, layer_settings
 from deploy_rcnn.text_files import MAX_CONFIG_BYTES, read_limited
 
 MARK = "rpn_head.rpn_"
-HEAD, CROPS, ANCHORS = (
-    "model.roi_head.bbox_head",
-    "model.roi_head.bbox_roi_extractor",
-    "model.rpn_head.anchor_generator",
-)
+HEAD = "model.roi_head.bbox_head"
+CROPS = "model.roi_head.bbox_roi_extractor"
+ANCHORS = "model.rpn_head.anchor_generator"
 PIXELS: dict[str, Any] = {  # mean, deviation, and whether they are in RGB order
     "pytorch": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375], True),
     "caffe": ([103.53, 116.28, 123.675], [1, 1, 1], False),
@@ -107,7 +105,9 @@ def read_mmdetection(path: Path, tensors: dict[str, Tensor], content: Any, hints
     mean, std, rgb = _pixels(cfg, style)
     bases = cfg.find(f"{ANCHORS}.base_sizes") or (4, 8, 16, 32, 64)
     stds = cfg.get(f"{HEAD}.bbox_coder.target_stds", [0.1, 0.1, 0.2, 0.2])
-    layer, rpn, rcnn = f"{CROPS}.roi_layer", "test_cfg.rpn", "test_cfg.rcnn"
+    layer = f"{CROPS}.roi_layer"
+    rpn = "test_cfg.rpn"
+    rcnn = "test_cfg.rcnn"
     config = ModelConfig(
         **layer_settings(weights, stride_in_1x1=style == "caffe"),
         resize=_resize(cfg, hints),
@@ -181,7 +181,8 @@ def _pixels(cfg: Settings, style: str) -> tuple[Any, Any, bool]:
 
 
 def _resize(cfg: Settings, hints: ImportHints) -> Resize:
-    steps, scale = _test_pipeline(cfg), None
+    steps = _test_pipeline(cfg)
+    scale = None
     if not (hints.min_size and hints.max_size):
         if "Resize" in steps:
             if not steps["Resize"].find("keep_ratio"):

@@ -80,7 +80,8 @@ def _architecture(weights: Weights) -> dict[str, Any]:
 
 
 def read_torchvision(path: Path, tensors: dict[str, Tensor], _content: Any, hints: ImportHints) -> Foreign:
-    weights, published = _weights(path, tensors), _published_as(path)
+    weights = _weights(path, tensors)
+    published = _published_as(path)
     remarks = weights.leave_out_heads(r"roi_heads\.(mask|keypoint)_", hints.boxes_only)
     config = ModelConfig(**_architecture(weights), resize=Resize(method="torchvision"))
     if config.backbone == TORCHVISION_MOBILENET:
@@ -112,8 +113,10 @@ def read_torchvision(path: Path, tensors: dict[str, Tensor], _content: Any, hint
 
 
 def _with_anchors(config: ModelConfig, weights: Weights, hints: ImportHints) -> ModelConfig:
-    levels, per_cell = len(config.strides) + 1, len(weights["rpn.objectness.bias"])
-    sizes, ratios = hints.anchor_sizes or config.anchor_sizes, hints.anchor_ratios or config.anchor_ratios
+    levels = len(config.strides) + 1
+    per_cell = len(weights["rpn.objectness.bias"])
+    sizes = hints.anchor_sizes or config.anchor_sizes
+    ratios = hints.anchor_ratios or config.anchor_ratios
     if len(sizes) == 1:
         one_a_level = len(sizes[0]) == levels and len(ratios) == per_cell
         sizes = tuple((size,) for size in sizes[0]) if one_a_level else sizes * levels
@@ -150,7 +153,9 @@ def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
     remarks = weights.leave_out_heads(r"roi_heads\.(mask|keypoint)_", hints.boxes_only)
     layers = _architecture(weights)
     transform, rpn, heads = model.transform, model.rpn, model.roi_heads
-    anchors, pool, levels = rpn.anchor_generator, heads.box_roi_pool, len(layers["strides"])
+    anchors = rpn.anchor_generator
+    pool = heads.box_roi_pool
+    levels = len(layers["strides"])
     unsupported = {
         "a transform with fixed_size": getattr(transform, "fixed_size", None),
         "a size_divisible other than 32": getattr(transform, "size_divisible", 32) != 32,

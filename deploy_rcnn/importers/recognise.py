@@ -119,8 +119,10 @@ def _without_prefix(path: Path, state: dict[str, Any]) -> tuple[str, dict[str, T
 
 def _describe(foreign: Foreign, hints: ImportHints) -> Description:
     """The model's description; and a remark on all that the file did not say."""
-    source, count = foreign.weights.source, len(foreign.weights["box_head.logits.bias"]) - 1
-    classes, remarks = hints.classes or foreign.classes, list(foreign.remarks)
+    source = foreign.weights.source
+    count = len(foreign.weights["box_head.logits.bias"]) - 1
+    classes = hints.classes or foreign.classes
+    remarks = list(foreign.remarks)
     if classes is None:
         first = int(foreign.background_first)
         classes = tuple(str(first + number) for number in range(count))

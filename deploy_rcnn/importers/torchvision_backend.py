@@ -19,7 +19,8 @@ from deploy_rcnn.runtime.backend import Arrays, Backend
 
 def build_torchvision(foreign: Foreign) -> Any:
     """torchvision's own modules, with the file's tensors as they are."""
-    config, tensors = foreign.config, foreign.weights.tensors
+    config = foreign.config
+    tensors = foreign.weights.tensors
     width, size = config.pyramid_width, config.crop_size
     if config.backbone == TORCHVISION_MOBILENET:
         body = torchvision.models.mobilenet_v3_large(norm_layer=nn.BatchNorm2d).features
@@ -84,7 +85,8 @@ class TorchvisionBackend(Backend):
 
     @torch.no_grad()
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        model, ((height, width),) = self.model, image_sizes.tolist()
+        model = self.model
+        ((height, width),) = image_sizes.tolist()
         pixels = torch.zeros(1, 3, *images.shape[1:3])
         pixels[0, :, :height, :width] = model.transform.normalize(
             torch.tensor(images[0, :height, :width]).permute(2, 0, 1) / 255

@@ -28,7 +28,8 @@ class Inert(dict):
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
         made = super().__new__(cls)
-        made.arguments, made.state = arguments, None
+        made.arguments = arguments
+        made.state = None
         return made
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -90,7 +91,8 @@ def as_tensor(value: Any) -> torch.Tensor | None:
 def load_file(path: Path) -> Any:
     """The content of a PyTorch file, a plain pickle, or a safetensors file."""
     module: Any = ModuleType("inert_pickle")
-    module.Unpickler, module.load = Unpickler, lambda file, **options: Unpickler(file, **options).load()
+    module.Unpickler = Unpickler
+    module.load = lambda file, **options: Unpickler(file, **options).load()
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)

@@ -86,7 +86,8 @@ class Foreign:
 
 def layer_settings(weights: Weights, **resnet: bool) -> dict[str, Any]:
     """The fields of `ModelConfig` that the tensors' names and shapes decide."""
-    residual, pyramid = weights.has("box_head.convolutions.0.conv1"), weights.has("pyramid.laterals.0")
+    residual = weights.has("box_head.convolutions.0.conv1")
+    pyramid = weights.has("pyramid.laterals.0")
     linear = 0 if residual else weights.count("box_head.trunk.{}", 2)
     settings: dict[str, Any] = {
         "pyramid": pyramid,
@@ -109,7 +110,8 @@ def layer_settings(weights: Weights, **resnet: bool) -> dict[str, Any]:
 
 def convert(foreign: Foreign, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Our state dict. `expected` gives its names and shapes."""
-    weights, state = foreign.weights, {}
+    weights = foreign.weights
+    state = {}
     for module in dict.fromkeys(name.rpartition(".")[0] for name in expected):
         if f"{module}.running_var" in expected:
             tensors = _batch_norm(foreign, module) | {"num_batches_tracked": torch.tensor(0)}
@@ -129,7 +131,8 @@ def convert(foreign: Foreign, expected: Mapping[str, Tensor]) -> dict[str, Tenso
 def _batch_norm(foreign: Foreign, module: str) -> dict[str, Tensor]:
     """With their eps folded into the scale, so that ours gives the same."""
     tensors = {kind: foreign.weights[f"{module}.{kind}"].double() for kind in STATISTICS}
-    variance, eps = tensors["running_var"], foreign.eps(foreign.weights.theirs(module))
+    variance = tensors["running_var"]
+    eps = foreign.eps(foreign.weights.theirs(module))
     return tensors | {"weight": tensors["weight"] * ((variance + OUR_EPS) / (variance + eps)).sqrt()}
 
 
@@ -149,7 +152,9 @@ def _folded(foreign: Foreign, module: str) -> dict[str, Tensor]:
 
 
 def _rearranged(foreign: Foreign, name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
-    config, module, stored = foreign.config, name.rpartition(".")[0], list(tensor.shape)
+    config = foreign.config
+    module = name.rpartition(".")[0]
+    stored = list(tensor.shape)
     if module == "box_head.deltas" and len(tensor) == 4:  # one box for all classes
         tensor = torch.cat([tensor] * (shape[0] // 4))
     elif module == "box_head.deltas" and foreign.background_first:

@@ -59,7 +59,8 @@ def _from_timm(config: ModelConfig, strides: tuple[int, ...], pretrained: bool) 
 def _move_strides(resnet: Any, layout: ResNetLayout) -> None:
     for block in resnet.modules():
         if layout.stride_in_1x1 and isinstance(block, timm.models.resnet.Bottleneck):
-            block.conv1.stride, block.conv2.stride = block.conv2.stride, (1, 1)
+            block.conv1.stride = block.conv2.stride
+            block.conv2.stride = (1, 1)
     for layer in resnet.layer4.modules() if layout.dilated else ():
         if isinstance(layer, nn.Conv2d):
             layer.stride = (1, 1)

@@ -34,7 +34,8 @@ def find_device(name: str | None) -> torch.device:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """By default cuDNN keeps 10 bits of each FP32 input, which is too few for a reference."""
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:

@@ -51,7 +51,8 @@ class BoxHead(nn.Module):
         return HeadOutputs(crops, logits.reshape(batch, rows, -1), deltas.reshape(batch, rows, -1, 4))
 
     def crop(self, pyramid: list[Tensor], boxes: Tensor) -> Tensor:
-        config, learning = self.config, pyramid[0].requires_grad
+        config = self.config
+        learning = pyramid[0].requires_grad
         shared = (pyramid[: len(config.crop_strides)], boxes, config.crop_strides, config.level_areas, config.crop_size)
         if config.pooling == "max":
             return (differentiable_roi_pool if learning else roi_pool)(*shared)

@@ -27,8 +27,10 @@ class Recorder:
     """A stream, and one pool of memory for all its graphs. That is safe as each one's outputs leave before the next."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-        self.device_index, self.handle = self.stream.device.index, self.stream.cuda_stream
+        self.stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self.device_index = self.stream.device.index
+        self.handle = self.stream.cuda_stream
 
     def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """What `work` returned, and a function that queues it again, to refill those tensors."""
@@ -56,7 +58,8 @@ def _address(tensor: torch.Tensor) -> DeviceArray:
 class GraphedBackend(TorchBackend):
     def __init__(self, model: FasterRCNN, device: str | None = None, precision: str = "fp32") -> None:
         super().__init__(model, device, precision=precision)
-        self._recorder, self._room = Recorder(self.device), MAX_GRAPHS
+        self._recorder = Recorder(self.device)
+        self._room = MAX_GRAPHS
         self.feeder = Feeder(self._record, self._recorder.device_index, self._recorder.handle)
         self._lock = self.feeder.lock
 
@@ -91,7 +94,8 @@ def open_model(
     model: FasterRCNN, device: str | None = None, stages: bool = False, precision: str = "fp32"
 ) -> TorchBackend:
     """As CUDA graphs where every op is a kernel, since no step then waits for the host."""
-    config, place = model.description.config, find_device(device)
+    config = model.description.config
+    place = find_device(device)
     kernels = config.pooling == "align" and runs_as_kernel(place, len(config.crop_strides), config.pyramid_width)
     if place.type == "cuda" and kernels and not stages:
         return GraphedBackend(model, device, precision)

@@ -26,8 +26,10 @@ class FusedConvolution(nn.Module):
         """Its scale is read here, once."""
         assert norm.running_mean is not None and norm.running_var is not None
         scale = norm.weight.detach() * torch.rsqrt(norm.running_var + norm.eps)
-        self.norm, self.activation = norm, getattr(norm, "act", self.activation)
-        self._scale, self._shift = scale[:, None, None, None], -norm.running_mean * scale
+        self.norm = norm
+        self.activation = getattr(norm, "act", self.activation)
+        self._scale = scale[:, None, None, None]
+        self._shift = -norm.running_mean * scale
 
     def weights(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.convolution.weight, self.convolution.bias
@@ -43,7 +45,8 @@ class FusedConvolution(nn.Module):
             self.norm = None
 
     def forward(self, maps: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        (weight, bias), geometry = self.weights(), self.geometry
+        weight, bias = self.weights()
+        geometry = self.geometry
         if not self._is_one_cudnn_call(maps, weight):
             maps = F.conv2d(maps, weight, bias, *geometry)
             return self.activation(maps if shortcut is None else maps.add_(shortcut))
@@ -89,7 +92,9 @@ def fused(module: nn.Module) -> nn.Module:
 
 def _fuse(module: fx.GraphModule, node: fx.Node, convolution: nn.Conv2d) -> None:
     """Put one step in the place of a convolution's node, and of the chain after it that can join in."""
-    step, chain, inputs = FusedConvolution(convolution), [node], list(node.args)
+    step = FusedConvolution(convolution)
+    chain = [node]
+    inputs = list(node.args)
     norm = _layer_of(module, _only_user(node))
     if isinstance(norm, nn.BatchNorm2d) and type(norm) in (nn.BatchNorm2d, BatchNormAct2d) and _is_fixed(norm):
         step.take(norm)

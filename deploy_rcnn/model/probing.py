@@ -19,7 +19,8 @@ def probe(model: FasterRCNN, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
     def note(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         if isinstance(module, FusedConvolution):
-            layer, output = module.convolution, F.conv2d(arguments[0], *module.weights(), *module.geometry)
+            layer = module.convolution
+            output = F.conv2d(arguments[0], *module.weights(), *module.geometry)
         else:
             layer, output = module, module.forward(*arguments)  # type: ignore[assignment]
         layers.setdefault(f"{contract.LAYER}{layer.path}", output)
@@ -40,7 +41,8 @@ def probe(model: FasterRCNN, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         for module in () if unfolded else model.modules():
             if isinstance(module, FusedConvolution | nn.Conv2d | nn.Linear):
                 hooks.callback(module.register_forward_pre_hook(note).remove)
-        own_pyramid, rpn = model.features(images, sizes), model.rpn(pyramid, images.shape[1:3], sizes)
+        own_pyramid = model.features(images, sizes)
+        rpn = model.rpn(pyramid, images.shape[1:3], sizes)
         own_head = model.box_head.classify(head.crops)
     own_proposals = model.rpn.propose(given(contract.OBJECTNESS), given(contract.DELTAS), rpn.anchors, sizes)
     outputs = Outputs(

@@ -23,7 +23,8 @@ class FeaturePyramid(nn.Module):
         """From the backbone's maps to [B, F, h, w] for each level. Both lists go from fine to coarse."""
         merged = [lateral(features) for lateral, features in zip(self.laterals, maps, strict=True)]
         for level in reversed(range(len(merged) - 1)):
-            coarse, ratio = merged[level + 1], self.strides[level + 1] / self.strides[level]
+            coarse = merged[level + 1]
+            ratio = self.strides[level + 1] / self.strides[level]
             merged[level] = merged[level] + (F.interpolate(coarse, scale_factor=ratio) if ratio > 1 else coarse)
         pyramid = [output(features) for output, features in zip(self.outputs, merged, strict=True)]
         for _ in range(self.extra_levels):

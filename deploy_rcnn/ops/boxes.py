@@ -59,7 +59,8 @@ def large_enough(boxes: Tensor, min_size: float) -> Tensor:
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
     """[..., M, N] from [..., M, 4] and [..., N, 4]. Two empty boxes have an IoU of 0."""
-    a, b = first[..., :, None, :], second[..., None, :, :]
+    a = first[..., :, None, :]
+    b = second[..., None, :, :]
     width = (torch.minimum(a[..., 2], b[..., 2]) - torch.maximum(a[..., 0], b[..., 0])).clamp_(min=0)
     height = (torch.minimum(a[..., 3], b[..., 3]) - torch.maximum(a[..., 1], b[..., 1])).clamp_(min=0)
     overlap = width.mul_(height)

@@ -21,7 +21,8 @@ class _WeightedRows(torch.autograd.Function):
         rows, weights = context.saved_tensors
         cells, order = rows.flatten().sort(stable=True)
         starts = torch.searchsorted(cells, torch.arange(context.cells, dtype=cells.dtype))
-        bins, weights = order // rows.shape[1], weights.flatten()[order]
+        bins = order // rows.shape[1]
+        weights = weights.flatten()[order]
         return F.embedding_bag(bins, gradient.contiguous(), starts, per_sample_weights=weights, mode="sum"), None, None
 
 

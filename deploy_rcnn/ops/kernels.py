@@ -42,7 +42,8 @@ def _work_on(device: torch.device) -> bool:
     try:
         from rcnn_plugins import eager, nms
 
-        boxes, scores = torch.ones(1, 1, 1, 4, device=device), torch.ones(1, 1, 1, device=device)
+        boxes = torch.ones(1, 1, 1, 4, device=device)
+        scores = torch.ones(1, 1, 1, device=device)
         eager.run(nms.SORT, boxes, scores, size=1, score_threshold=0.0)
     except Exception as error:  # Triton builds its launcher with the C compiler, which slim containers lack
         log.warning("Triton cannot launch kernels here, so the detection ops take PyTorch's slower way. %s", error)

@@ -41,7 +41,9 @@ def batched_nms(
     for image in range(len(boxes)):
         group, index = kept[image].nonzero(as_tuple=True)
         best = scores[image, group, index].argsort(descending=True, stable=True)[:max_output]
-        group, index, count = group[best], index[best], len(best)
+        group = group[best]
+        index = index[best]
+        count = len(best)
         counts[image] = count
         best_boxes[image, :count] = boxes[image, group, index]
         best_scores[image, :count] = scores[image, group, index]

@@ -26,7 +26,8 @@ class _Kernel(torch.autograd.Function):
     def forward(context: Any, settings: dict[str, Any], boxes: Tensor, *features: Tensor) -> Tensor:
         from rcnn_plugins import eager, roi_align
 
-        context.settings, context.shapes = settings, [level.shape for level in features]
+        context.settings = settings
+        context.shapes = [level.shape for level in features]
         context.save_for_backward(boxes)
         return roi_align.roi_align(eager.run, *features, boxes, **settings)[0]
 

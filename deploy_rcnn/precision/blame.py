@@ -76,7 +76,8 @@ def harm_by_layer(
 
 def _distance(expected: Arrays, actual: Arrays) -> float:
     """Squared errors of both stages' scores, and of their boxes in proportion to those scores."""
-    rows, total = expected[contract.PROPOSAL_COUNT].item(), 0.0
+    rows = expected[contract.PROPOSAL_COUNT].item()
+    total = 0.0
     objectness = [(np.tanh(x[contract.OBJECTNESS][0] / 2) + 1) / 2 for x in (expected, actual)]
     shares = [class_scores(x[contract.CLASS_LOGITS][0, :rows]) for x in (expected, actual)]
     # The head corrects a proposal, so the RPN counts for less. The head's deltas are in tenths of a box.

@@ -29,8 +29,11 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
 
     ONNX Runtime's calibrators give ranges alone, and correcting the biases takes the means from the same pass.
     """
-    model, g, types = deepcopy(model), Builder("calibration"), tensor_types(model)
-    all_layers, shapes = layers(model), {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    model = deepcopy(model)
+    types = tensor_types(model)
+    g = Builder("calibration")
+    all_layers = layers(model)
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     nodes = [node for own in all_layers.values() for node in own]
     tensors = [node.input[0] for node in nodes] + [node.output[0] for node in dense_nodes(model)]
     values = {name: Value(g, name) for name in tensors if types.get(name) == TensorProto.FLOAT}

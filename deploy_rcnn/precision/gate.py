@@ -20,7 +20,8 @@ from deploy_rcnn.validate.metrics import measure
 
 log = logging.getLogger(__name__)
 
-CALIBRATION_IMAGES, SCORED_IMAGES = 32, 300
+CALIBRATION_IMAGES = 32
+SCORED_IMAGES = 300
 CONFIDENT = 0.5  # with no labels, what FP32 finds from this score stands in for them
 
 
@@ -108,7 +109,8 @@ def _own_labels(reference: Backend, images: list[Path], progress: Progress) -> l
     results = tracked(detect(reference, images), len(images), "Scoring", progress)
     for image, everything in zip(images, results, strict=True):
         found = everything.from_score(CONFIDENT)
-        boxes, crowd = found.boxes.astype(float), np.zeros(len(found), bool)
+        boxes = found.boxes.astype(float)
+        crowd = np.zeros(len(found), bool)
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
         samples.append(Sample(image, upright_size(image), boxes, found.labels.astype(np.int64), crowd, areas))
     return samples

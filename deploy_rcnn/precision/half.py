@@ -15,7 +15,9 @@ ENDS = (contract.OBJECTNESS, contract.DELTAS, contract.CLASS_LOGITS, contract.BO
 
 def dense_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The layers, and all that works on their FP32 results before those become one of `ENDS`."""
-    types, reached, found = tensor_types(model), set(), []
+    types = tensor_types(model)
+    reached = set()
+    found = []
     for node in model.graph.node:
         if node.op_type in LAYER_TYPES or any(name in reached for name in node.input):
             found.append(node)

@@ -17,7 +17,8 @@ from deploy_rcnn.runtime.onnx_graph import layer_name, layers, readers, set_node
 
 # Without VNNI, an x86 CPU adds two products in 16 bits, and 2 x 255 x 64 is the most that fits. Depthwise
 # convolutions take another way.
-WEIGHT_STEPS, DEPTHWISE_STEPS = 64, 127
+WEIGHT_STEPS = 64
+DEPTHWISE_STEPS = 127
 FLAT_BEYOND = {"HardSwish": (-3.0, np.inf)}  # an activation that is constant outside a range needs no steps there
 RPN_OUTPUTS = ("rpn.objectness", "rpn.deltas")  # in 8 bits, anchors would tie and boxes would move in jumps
 
@@ -40,9 +41,12 @@ def quantisable(model: onnx.ModelProto) -> list[str]:
 
 class _Rewrite:
     def __init__(self, model: onnx.ModelProto, calibration: Calibration, symmetric: bool) -> None:
-        self.model, self.calibration, self.symmetric = model, calibration, symmetric
+        self.model = model
+        self.calibration = calibration
+        self.symmetric = symmetric
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.readers, self.nodes = readers(model), list[onnx.NodeProto]()
+        self.readers = readers(model)
+        self.nodes: list[onnx.NodeProto] = []
         self.integer: dict[str, Steps] = {}  # the tensors that are made in integers
         self.copies: dict[str, str] = {}  # of float tensors, quantised for some of their readers
         self.weights: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # each layer's scales, and its rounding errors
@@ -85,7 +89,8 @@ class _Rewrite:
 
     def quantise_weight(self, own_nodes: list[onnx.NodeProto]) -> None:
         first = own_nodes[0]
-        name, weight = first.input[1], numpy_helper.to_array(self.stored[first.input[1]])
+        name = first.input[1]
+        weight = numpy_helper.to_array(self.stored[first.input[1]])
         most = DEPTHWISE_STEPS if weight.shape[1] == 1 and _groups(first) == len(weight) else WEIGHT_STEPS
         scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / most, 1e-12)
         if len(first.input) > 2:  # a dead channel's steps must not be so fine that its bias passes 32 bits
@@ -104,11 +109,13 @@ class _Rewrite:
 
     def quantise_layer(self, node: onnx.NodeProto) -> None:
         """The bias makes up for what rounding the weights does to the mean of the output."""
-        source, (scale, errors) = node.input[0], self.weights[node.input[1]]
+        source = node.input[0]
+        scale, errors = self.weights[node.input[1]]
         bias = numpy_helper.to_array(self.stored[node.input[2]]) if len(node.input) > 2 else np.zeros_like(scale)
         if (means := self.calibration.means.get(source)) is not None:
             bias = bias - (errors * np.repeat(means.reshape(_groups(node), -1), len(scale) // _groups(node), 0)).sum(1)
-        name, scale = f"{node.output[0]}_bias", scale * self.steps(source).scale
+        name = f"{node.output[0]}_bias"
+        scale = scale * self.steps(source).scale
         if self.symmetric:
             self.store(name, bias.astype("f4"))
         else:
@@ -126,10 +133,12 @@ def to_int8(
 ) -> onnx.ModelProto:
     """A copy of an FP32 model with the `chosen` layers in INT8."""
     model = deepcopy(model)
-    rewrite, all_layers = _Rewrite(model, calibration, for_tensorrt), layers(model)
+    rewrite = _Rewrite(model, calibration, for_tensorrt)
+    all_layers = layers(model)
     ranges, integer = calibration.ranges, rewrite.integer
     chosen_nodes = [node for name in chosen for node in all_layers[name]]
-    read_in_int8, made_in_int8 = ({node.input[0] for node in chosen_nodes}, {node.output[0] for node in chosen_nodes})
+    read_in_int8 = {node.input[0] for node in chosen_nodes}
+    made_in_int8 = {node.output[0] for node in chosen_nodes}
     for node in model.graph.node:
         if (name := layer_name(node) or "") in chosen:
             if node.input[1] not in rewrite.weights:

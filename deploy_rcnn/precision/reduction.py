@@ -165,7 +165,8 @@ class Reduction:
     def tries(self) -> Iterator[list[str]]:
         """Ever longer lists of layers to leave in float: first those that do the most harm for the least work."""
         yield []
-        costs, count = self._calibrated[1].costs, 0
+        costs = self._calibrated[1].costs
+        count = 0
         order = sorted(self.harm, key=lambda name: -self.harm[name] / costs[name])
         remaining = np.cumsum([self.harm[name] for name in reversed(order)])[::-1]
         for share in HARM_LEFT:

@@ -42,7 +42,8 @@ def drawn(paths: dict[Path, Path]) -> Iterator[Callable[[Prediction, ImageSource
 
         def add(prediction: Prediction, source: ImageSource) -> None:
             nonlocal add_frame
-            image, path = prediction.detections.draw(source), paths[prediction.image]
+            image = prediction.detections.draw(source)
+            path = paths[prediction.image]
             if not prediction.frame:
                 video.close()
             if prediction.frame is None:

@@ -45,7 +45,8 @@ def find_inputs(given: Iterable[PathLike]) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     """One video can hold more frames than all the images round it, so it is taken only if it is named, or alone."""
     files = visible_files(folder)
-    images, videos = [x for x in files if x.suffix.lower() in IMAGE_SUFFIXES], list(filter(is_video, files))
+    images = [x for x in files if x.suffix.lower() in IMAGE_SUFFIXES]
+    videos = list(filter(is_video, files))
     if not images and not videos:
         raise UserError(f"There are no images in {folder}.")
     if images and videos:

@@ -39,7 +39,8 @@ class JsonList:
     """Nothing is written before the first item, or the end."""
 
     def __init__(self, write: Write) -> None:
-        self._write, self._before = write, b"["
+        self._write = write
+        self._before = b"["
 
     def extend(self, items: Iterable[Any]) -> None:
         for item in items:
@@ -84,7 +85,8 @@ def csv_file(path: Path) -> Iterator[Callable[[Prediction], None]]:
     with streamed(path) as write:
 
         def add(prediction: Prediction) -> None:
-            text, place = io.StringIO(), (_inert(as_text(prediction.image)), prediction.frame)
+            text = io.StringIO()
+            place = (_inert(as_text(prediction.image)), prediction.frame)
             csv.writer(text).writerows(
                 (*place, _inert(name), f"{score:.5f}", *(f"{x:.2f}" for x in box))
                 for box, score, name in prediction.rows()
@@ -110,10 +112,8 @@ def coco_rows(files: Sequence[Path], description: Description) -> Callable[[Pred
     def by_name(file: Path) -> int | str:
         return int(file.stem) if file.stem.isdecimal() and len(file.stem) < 19 else as_text(file.stem)
 
-    counts, ids = (
-        Counter(map(by_name, set(files))),
-        dict(zip(description.classes, description.category_ids, strict=True)),
-    )
+    counts = Counter(map(by_name, set(files)))
+    ids = dict(zip(description.classes, description.category_ids, strict=True))
 
     def rows(prediction: Prediction) -> list:
         name = by_name(prediction.image) if counts[by_name(prediction.image)] == 1 else as_text(prediction.image)

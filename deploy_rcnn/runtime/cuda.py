@@ -37,7 +37,8 @@ def find_gpu() -> Gpu | None:
     """The first visible GPU. CUDA_VISIBLE_DEVICES chooses another."""
     try:
         call("cuInit", 0)
-        device, attribute = call("cuDeviceGet", 0), _driver().CUdevice_attribute
+        device = call("cuDeviceGet", 0)
+        attribute = _driver().CUdevice_attribute
     except (UserError, RuntimeError):  # the latter where there is no driver at all
         return None
     major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)

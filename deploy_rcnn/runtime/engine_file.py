@@ -13,7 +13,8 @@ from deploy_rcnn.files import sha256, write_files
 from deploy_rcnn.runtime.cuda import Gpu
 from deploy_rcnn.text_files import MAX_TEXT_BYTES, read_limited
 
-TENSORRT, TENSORRT_RTX = "tensorrt", "tensorrt_rtx"
+TENSORRT = "tensorrt"
+TENSORRT_RTX = "tensorrt_rtx"
 LIBRARY_NAMES = {TENSORRT: "TensorRT", TENSORRT_RTX: "TensorRT-RTX"}
 INSTALL_COMMANDS = {TENSORRT: "pip install tensorrt", TENSORRT_RTX: "pip install tensorrt-rtx"}
 
@@ -43,7 +44,8 @@ class Shapes:
 
     @property
     def accepted_sizes(self) -> tuple[Size, ...]:
-        low, high = self.min_size or self.input_sizes[0], self.input_sizes[0]
+        low = self.min_size or self.input_sizes[0]
+        high = self.input_sizes[0]
         heights, widths = (range(start, end + 1, SIZE_STEP) for start, end in zip(low, high, strict=True))
         return (*((height, width) for height in heights for width in widths), *self.input_sizes[1:])
 

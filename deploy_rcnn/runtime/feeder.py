@@ -57,9 +57,11 @@ class _Lane:
         return address
 
     def stage(self, name: str, rows: np.ndarray, like: DeviceArray) -> int:
-        host, device = self.memory(name, like.nbytes, pinned=True), self.memory(name, like.nbytes, pinned=False)
+        host = self.memory(name, like.nbytes, pinned=True)
+        device = self.memory(name, like.nbytes, pinned=False)
         view = host_view(host, like.shape, like.dtype)
-        view[: len(rows)], view[len(rows) :] = rows, 0
+        view[: len(rows)] = rows
+        view[len(rows) :] = 0
         self.stream.copy(device, host, like.nbytes)
         return device
 
@@ -67,7 +69,8 @@ class _Lane:
 class Feeder:
     def __init__(self, load: Callable[[Any], Program], device: int = 0, stream: int | None = None) -> None:
         """`load` makes the program for a key, the first time that `run` is given that key."""
-        self.stream, self._load = Stream(device, stream), load
+        self.stream = Stream(device, stream)
+        self._load = load
         self.programs: dict[Hashable, Program] = {}
         self.lock = threading.RLock()  # held while work is put on `stream`
         self._closed = False
@@ -93,7 +96,8 @@ class Feeder:
         with self.lock:
             if key not in self.programs:
                 self.programs[key] = self._load(key)
-        program, stream = self.programs[key], self.stream
+        program = self.programs[key]
+        stream = self.stream
         staged = {name: lane.stage(name, inputs[name], like) for name, like in program.inputs.items()}
         landing = {name: lane.memory(name, like.nbytes, pinned=True) for name, like in program.outputs.items()}
         lane.stream.wait()
@@ -113,7 +117,8 @@ class Feeder:
     def close(self) -> None:
         """Waits for the calls under way."""
         with self.lock:
-            closed, self._closed = self._closed, True
+            closed = self._closed
+            self._closed = True
         if closed:
             return
         lanes = [self._lanes.get() for _ in range(LANES)]

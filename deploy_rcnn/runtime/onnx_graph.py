@@ -43,7 +43,8 @@ def layers(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
 
 def set_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
     """Give a model these nodes, and drop the weights and shapes that none of them mentions."""
-    graph, mentioned = model.graph, {name for node in nodes for name in (*node.input, *node.output)}
+    graph = model.graph
+    mentioned = {name for node in nodes for name in (*node.input, *node.output)}
     copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
     del graph.node[:]
     graph.node.extend(copies)
@@ -59,7 +60,8 @@ def cast(source: str, target: str, to: int) -> onnx.NodeProto:
 
 def expose(model: onnx.ModelProto, names: Iterable[str]) -> None:
     """Make inner tensors outputs too."""
-    inner, already = {x.name: x for x in model.graph.value_info}, {x.name for x in model.graph.output}
+    inner = {x.name: x for x in model.graph.value_info}
+    already = {x.name for x in model.graph.output}
     untyped = helper.make_empty_tensor_value_info
     model.graph.output.extend(inner.get(name) or untyped(name) for name in dict.fromkeys(names) if name not in already)
 

@@ -17,14 +17,17 @@ from deploy_rcnn.runtime.onnx_graph import compute_in_fp32, expose, open_for_pro
 
 log = logging.getLogger(__name__)
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 
 class OnnxBackend(Backend):
     def __init__(self, source: Path | onnx.ModelProto, device: str | None = None, stages: bool = False) -> None:
         """With no `device`, it takes CUDA where that works."""
-        model, self._source = _copy_of(source), source
-        description, path = description_of(model), source if isinstance(source, Path) else "the model"
+        model = _copy_of(source)
+        self._source = source
+        description = description_of(model)
+        path = source if isinstance(source, Path) else "the model"
         if stages:
             expose(model, contract.stage_names(description.levels))
         # ONNX Runtime has integer operators only for CPUs.

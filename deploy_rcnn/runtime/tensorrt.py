@@ -36,7 +36,8 @@ def tensorrt_logger(trt: Any) -> Any:
                 self.errors.append(message)
 
         def take_errors(self) -> str:
-            errors, self.errors = self.errors, []
+            errors = self.errors
+            self.errors = []
             return " ".join(" ".join(errors[:8]).split()) or "It gave no reason."
 
     return Logger()
@@ -44,7 +45,8 @@ def tensorrt_logger(trt: Any) -> Any:
 
 def mismatch(engine: Engine, version: str, gpu: Gpu) -> str | None:
     """The message for an engine that was built for another TensorRT or GPU."""
-    built, name = engine.description, LIBRARY_NAMES[engine.description.library]
+    built = engine.description
+    name = LIBRARY_NAMES[engine.description.library]
     target = Gpu("another GPU", built.for_gpu) if built.for_gpu else built.gpu
     if built.library_version == version and (target is None or target.capability == gpu.capability):
         return None
@@ -58,16 +60,16 @@ class Context:
     """One optimisation profile of an engine, with device memory for its largest shapes."""
 
     def __init__(self, trt: Any, engine: Any, stream: Stream, index: int, largest: dict[str, Shape]) -> None:
-        self._logger, self._stream, self._inputs = tensorrt_logger(trt), stream, list(largest)
+        self._logger = tensorrt_logger(trt)
+        self._stream = stream
+        self._inputs = list(largest)
         self._context = engine.create_execution_context()
         self._check(self._context is not None and self._context.set_optimization_profile_async(index, stream.handle))
         self._set_shapes(largest)
         self._tensors = {}
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            shape, dtype = (
-                tuple(self._context.get_tensor_shape(name)),
-                np.dtype(trt.nptype(engine.get_tensor_dtype(name))),
-            )
+            shape = tuple(self._context.get_tensor_shape(name))
+            dtype = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
             self._tensors[name] = tensor = DeviceArray(stream.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
             stream.zero(tensor.address, tensor.nbytes)
             self._check(self._context.set_tensor_address(name, tensor.address))
@@ -109,7 +111,8 @@ class Context:
 def static_engine(library: str, plan: bytes, inputs: Arrays) -> Feeder:
     """Any plan, at the shapes of `inputs`. Its `run` takes any key."""
     trt: Any = importlib.import_module(library)
-    runtime, shapes = trt.Runtime(tensorrt_logger(trt)), {name: x.shape for name, x in inputs.items()}
+    runtime = trt.Runtime(tensorrt_logger(trt))
+    shapes = {name: x.shape for name, x in inputs.items()}
 
     def load(_key: object) -> Program:
         return Context(trt, runtime.deserialize_cuda_engine(plan), feeder.stream, 0, shapes).static_program()
@@ -160,7 +163,8 @@ class TensorRTBackend(Backend):
         return self.timed_infer(images, image_sizes)[0]
 
     def timed_infer(self, images: np.ndarray, image_sizes: np.ndarray) -> tuple[Arrays, float]:
-        size, batch = (images.shape[1], images.shape[2]), self.batch_size
+        size = (images.shape[1], images.shape[2])
+        batch = self.batch_size
         if size not in self.input_sizes:
             raise UserError(f"This engine takes inputs of {list(self.input_sizes)}, not {size}.")
         parts = []

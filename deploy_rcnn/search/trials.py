@@ -23,7 +23,8 @@ from deploy_rcnn.validate.benchmark import benchmark
 log = logging.getLogger(__name__)
 
 SCALES = [step / 25 for step in range(7, 25)]
-TIMED_SECONDS, TIMED_IMAGES = 1.0, 8
+TIMED_SECONDS = 1.0
+TIMED_IMAGES = 8
 REDUCED, MOST_GAINED = 2, 2.0  # of the fastest FP32 candidates; the second only if it is within that factor
 WORTH_TAKING = 0.97  # of the time; a smaller gain may be noise
 
@@ -80,7 +81,8 @@ class Search:
         description = description_of(model)
 
         def passes(resize: Resize) -> bool:
-            usual, smaller = resize.usual_input_size(map(upright_size, self.evidence.calibration)), deepcopy(model)
+            usual = resize.usual_input_size(map(upright_size, self.evidence.calibration))
+            smaller = deepcopy(model)
             describe(smaller, replace(description, config=replace(description.config, resize=resize), usual_size=usual))
             return self.try_out(smaller).ap_drop <= self.allowed
 

@@ -26,7 +26,8 @@ def without_finest_level(model: FasterRCNN) -> FasterRCNN | None:
     if len(config.crop_strides) < 2 or config.backbone == TORCHVISION_MOBILENET:
         return None
     config = replace(config, strides=config.strides[1:], anchor_sizes=config.anchor_sizes[1:])
-    smaller, state = FasterRCNN(replace(model.description, config=config)), model.state_dict()
+    smaller = FasterRCNN(replace(model.description, config=config))
+    state = model.state_dict()
 
     def source(name: str) -> str:
         return re.sub(r"^(pyramid\.\w+\.)(\d+)", lambda found: f"{found[1]}{int(found[2]) + 1}", name)

@@ -65,7 +65,11 @@ class Loader:
         self, samples: Sequence[Sample], resize: Resize, settings: Settings, rank: int = 0, processes: int = 1
     ) -> None:
         assert settings.batch_size
-        self.samples, self.resize, self.settings, self.rank, self.processes = samples, resize, settings, rank, processes
+        self.samples = samples
+        self.resize = resize
+        self.settings = settings
+        self.rank = rank
+        self.processes = processes
         self.together = settings.batch_size * processes
         self.steps_an_epoch = math.ceil(len(samples) / self.together)
         self._resized: dict[Path, np.ndarray] = {}
@@ -73,7 +77,8 @@ class Loader:
 
     def from_step(self, step: int, pinned: bool = False) -> Generator[Batch, None, None]:
         """Without end."""
-        seed, (first, skipped) = self.settings.seed or 0, divmod(step, self.steps_an_epoch)
+        seed = self.settings.seed or 0
+        first, skipped = divmod(step, self.steps_an_epoch)
         jobs = (
             (members, np.random.default_rng([seed, epoch, number, self.rank]))
             for epoch in count(first)
@@ -97,16 +102,19 @@ class Loader:
                 log.warning("%s A blank image takes its place.", error)
                 return np.zeros((32, 32, 3), np.uint8), sample.boxes[:0], sample.labels[:0]
             if pixels.nbytes <= self._room:
-                self._resized[sample.image], self._room = pixels, self._room - pixels.nbytes
+                self._resized[sample.image] = pixels
+                self._room = self._room - pixels.nbytes
         return augment(pixels, sample, self.settings, rng)
 
     def _batch(self, samples: Sequence[Sample], rng: np.random.Generator, pinned: bool) -> Batch:
         pixels, boxes, labels = zip(*(self._augmented(sample, rng) for sample in samples), strict=True)
         size = self.resize.padded((max(x.shape[0] for x in pixels), max(x.shape[1] for x in pixels)))
         most = max(1, *map(len, labels))
-        all_boxes, all_labels = np.zeros((len(samples), most, 4), np.float32), np.full((len(samples), most), -1)
+        all_boxes = np.zeros((len(samples), most, 4), np.float32)
+        all_labels = np.full((len(samples), most), -1)
         for row, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):
-            all_boxes[row, : len(own_boxes)], all_labels[row, : len(own_labels)] = own_boxes, own_labels
+            all_boxes[row, : len(own_boxes)] = own_boxes
+            all_labels[row, : len(own_labels)] = own_labels
         tensors = [torch.from_numpy(x) for x in (*pad_batch(pixels, size), all_boxes, all_labels)]
         images, sizes, *truth = (x.pin_memory() if pinned else x for x in tensors)
         return Batch(images, sizes, Truth(*truth), [sample.image for sample in samples])

@@ -15,7 +15,9 @@ from deploy_rcnn.folders import spread
 from deploy_rcnn.presets import Preset, Recipe
 from deploy_rcnn.train.settings import Settings
 
-DEFAULT_STEPS, MIN_EPOCHS, MAX_EPOCHS = 3000, 12, 100
+DEFAULT_STEPS = 3000
+MIN_EPOCHS = 12
+MAX_EPOCHS = 100
 FITTED_IMAGES = 5000
 HURRIED_MINUTES = 4  # on a CPU, a shorter run gains more from steps than from pixels or augmentation
 CELLS_AN_OBJECT, HURRIED_CELLS = 3.0, 2.5  # that a small object should span on the finest level
@@ -33,7 +35,8 @@ class Machine:
 
 def fit(given: Settings, preset: Preset, training: Sequence[Sample], machine: Machine) -> Settings:
     """Every setting. A model that is already trained keeps its sizes and anchors."""
-    config, some = preset.config, spread(training, FITTED_IMAGES)
+    config = preset.config
+    some = spread(training, FITTED_IMAGES)
     on_cpu = machine.device == "cpu"
     hurried = on_cpu and (given.minutes or math.inf) * machine.processes < HURRIED_MINUTES
     fitted: dict[str, Any] = {"seed": 0, "precision": machine.precision, "pooling": config.pooling}
@@ -89,7 +92,8 @@ def _box_sides(samples: Sequence[Sample], resize: Resize) -> np.ndarray:
 
 def _input_size(config: ModelConfig, samples: Sequence[Sample], hurried: bool) -> dict[str, int]:
     """Large enough for the small objects, and for the class with the smallest. Never far from the preset's."""
-    usual, labels = config.resize, np.concatenate([sample.labels[~sample.crowd] for sample in samples])
+    usual = config.resize
+    labels = np.concatenate([sample.labels[~sample.crowd] for sample in samples])
     if not len(labels):
         return {}
     sizes = np.sqrt(_box_sides(samples, usual).prod(1))
@@ -113,7 +117,8 @@ def _long_side(given: Settings, fitted: dict[str, Any]) -> dict[str, int]:
 
 def _strides(config: ModelConfig, sides: np.ndarray, may_cut: bool) -> tuple[int, ...]:
     """A finer level for objects that are still too small; and on a CPU, no level that only larger objects need."""
-    strides, sizes = list(config.strides), np.sqrt(sides.prod(1))
+    strides = list(config.strides)
+    sizes = np.sqrt(sides.prod(1))
     if not config.pyramid or not len(sides):
         return config.strides
     if strides[0] > 4 and np.percentile(sizes, 25) < 1.5 * strides[0]:
@@ -126,7 +131,8 @@ def _anchors(config: ModelConfig, strides: Sequence[int], sides: np.ndarray) -> 
     """Even steps through the objects' sizes and shapes; or the preset's, where those fit about as well."""
     if not len(sides):
         sides = np.array([[4.0 * strides[0]] * 2])
-    levels, each = len(strides) + len(config.anchor_sizes) - len(config.strides), len(config.anchor_sizes[0])
+    levels = len(strides) + len(config.anchor_sizes) - len(config.strides)
+    each = len(config.anchor_sizes[0])
     low, high = np.percentile(np.sqrt(sides.prod(1)), [2, 98])
     sizes = np.geomspace(np.clip(low, strides[0], 4 * strides[0]), max(high, 4 * strides[-1]), levels * each).round()
     flat, tall = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(1 / 20, 20)
@@ -142,7 +148,8 @@ def _anchors(config: ModelConfig, strides: Sequence[int], sides: np.ndarray) -> 
 
 def _fit(sides: np.ndarray, anchor_sizes: Any, anchor_ratios: Any) -> float:
     """The mean IoU of each box with its best anchor, centre on centre."""
-    sizes, roots = np.ravel(anchor_sizes)[:, None], np.sqrt(anchor_ratios)
+    sizes = np.ravel(anchor_sizes)[:, None]
+    roots = np.sqrt(anchor_ratios)
     anchors = np.stack([(sizes / roots).ravel(), (sizes * roots).ravel()], 1)
     shared = np.minimum(sides[:, None], anchors).prod(2)
     return float((shared / (sides.prod(1)[:, None] + anchors.prod(1) - shared)).max(1).mean())
@@ -163,10 +170,8 @@ def _pace(given: Settings, recipe: Recipe, images: int, pixels: int, machine: Ma
         room = machine.memory // (BYTES_A_PIXEL * pixels * (2 if machine.precision == "fp32" else 1))
         batch = max(1, min(room, 16, max(batch, images // (25 * machine.processes))))
     batch = given.batch_size or min(batch, math.ceil(images / machine.processes))
-    gain, steps = (
-        math.sqrt(batch * machine.processes / recipe.batch_size),
-        math.ceil(images / batch / machine.processes),
-    )
+    gain = math.sqrt(batch * machine.processes / recipe.batch_size)
+    steps = math.ceil(images / batch / machine.processes)
     rate = given.learning_rate or float(f"{recipe.learning_rate * gain:.2g}")
     return {
         "batch_size": batch,

@@ -22,7 +22,9 @@ DRAWN_IMAGES = 12
 
 class Journal:
     def __init__(self, folder: Path, history: list[Entry]) -> None:
-        self.folder, self.history, self._board = folder, history, None
+        self.folder = folder
+        self.history = history
+        self._board = None
         if find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 

@@ -33,7 +33,9 @@ class Learner:
     def __init__(self, model: FasterRCNN, settings: Settings, pretrained: bool, team: Team) -> None:
         self.model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.averaged = deepcopy(self.model).eval()
-        self.settings, self.team, self.steps = settings, team, 0
+        self.settings = settings
+        self.team = team
+        self.steps = 0
         self._unread: list[tuple[Tensor, list[Path]]] = []
         if pretrained:
             prepare_fine_tuning(model.backbone, model.box_head.convolutions)
@@ -62,7 +64,8 @@ class Learner:
 
     def step(self, batch: Batch, learning_rate_factor: float) -> None:
         """Learn from one batch. Nothing here waits for a GPU: `read_losses` does."""
-        settings, device = self.settings, self.team.device
+        settings = self.settings
+        device = self.team.device
         seed = hash((settings.seed or 0, self.steps, self.team.rank))  # so that a resume needs no random state
         (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
         inputs = (batch.images, batch.image_sizes, *batch.truth)
@@ -85,7 +88,8 @@ class Learner:
 
     def read_losses(self) -> list[list[float]]:
         """The four losses of each step since the last call. Call it before weights are saved: it stops on a NaN."""
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         rows = torch.stack([values for values, _ in unread]).tolist() if unread else []
         for step, (row, (_, files)) in enumerate(zip(rows, unread, strict=True), start=self.steps - len(rows) + 1):
             if not math.isfinite(sum(row)):

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 READ_EVERY = 16  # steps; reading the losses waits for the GPU
 ENTRIES = 50  # in a run's history, beside the validations
-SAVE_SECONDS, SAVING_SHARE = 30.0, 0.02  # the state is saved that often, unless that takes more of the time
+SAVE_SECONDS = 30.0  # between saves of the state
+SAVING_SHARE = 0.02  # of the time, at most; a large state is saved less often
 
 
 @contextmanager
@@ -67,10 +68,12 @@ class Loop:
 
     def run(self) -> None:
         """Keep the weights with the best validation AP, and the state to resume from."""
-        schedule, team = self.schedule, self.learner.team
+        schedule = self.schedule
+        team = self.learner.team
         batches = self.loader.from_step(schedule.step, pinned=team.device.type == "cuda")
         journal = Journal(self.folder, self.standing.history) if team.leads else None
-        next_save, entered = time.monotonic() + SAVE_SECONDS, schedule.done
+        next_save = time.monotonic() + SAVE_SECONDS
+        entered = schedule.done
         with _deferred_interrupts() as interrupts, closing(batches), closing(journal or batches):
             while schedule.done < 1:
                 began = time.monotonic()
@@ -79,7 +82,8 @@ class Loop:
                     self._losses += self.learner.read_losses()
                 schedule.advance(time.monotonic() - began)
                 schedule.done, stopping = team.greatest(schedule.done, len(interrupts))
-                validating, saving = schedule.validation_is_due, stopping or time.monotonic() > next_save
+                validating = schedule.validation_is_due
+                saving = stopping or time.monotonic() > next_save
                 if journal and (validating or saving or schedule.done - entered >= 1 / ENTRIES):
                     self._losses += self.learner.read_losses()
                     journal.add(self._entry(self._validate() if validating else None))
@@ -94,7 +98,8 @@ class Loop:
                     raise KeyboardInterrupt
 
     def _validate(self) -> Metrics:
-        began, standing = time.monotonic(), self.standing
+        began = time.monotonic()
+        standing = self.standing
         with TorchBackend(self.learner.averaged, self.learner.team.device.type) as backend:
             backend.batch_size = self.learner.settings.batch_size or 1
             metrics = measure(backend, self.validation, standing.model.classes, self.progress)
@@ -113,15 +118,21 @@ class Loop:
         return metrics
 
     def _entry(self, metrics: Metrics | None) -> Entry:
-        losses, self._losses = np.mean(self._losses, 0).tolist(), []
-        step, rate = self.schedule.step, (self.learner.settings.learning_rate or 0) * self.schedule.learning_rate_factor
+        losses = np.mean(self._losses, 0).tolist()
+        self._losses = []
+        step = self.schedule.step
+        rate = (self.learner.settings.learning_rate or 0) * self.schedule.learning_rate_factor
         scores = (metrics.ap, metrics.ap50) if metrics else ()
         return Entry(step, step / self.loader.steps_an_epoch, time.monotonic() - self.started, rate, *losses, *scores)
 
     def _save(self) -> float:
         """Returns when the next is due."""
-        began, standing, schedule = time.monotonic(), self.standing, self.schedule
-        standing.step, standing.done, standing.last_validated = schedule.step, schedule.done, schedule.last_validated
+        began = time.monotonic()
+        standing = self.standing
+        schedule = self.schedule
+        standing.step = schedule.step
+        standing.done = schedule.done
+        standing.last_validated = schedule.last_validated
         standing.seconds = began - self.started
         save_state(self.folder / LAST, self.learner, standing)
         return time.monotonic() + max(SAVE_SECONDS, (time.monotonic() - began) / SAVING_SHARE)

@@ -12,7 +12,8 @@ from deploy_rcnn.ops.boxes import UNIT_WEIGHTS, decode, encode, pairwise_iou
 from deploy_rcnn.train.sparse_rpn import rpn_at
 from deploy_rcnn.train.targets import Samples, Truth, sample_anchors, sample_proposals
 
-SMOOTH_L1_BETA, PROPOSAL_BOX_WEIGHT = 1 / 9, 2
+SMOOTH_L1_BETA = 1 / 9
+PROPOSAL_BOX_WEIGHT = 2
 
 
 class Losses(nn.Module):
@@ -32,10 +33,8 @@ class Losses(nn.Module):
         if sparse:
             logits, deltas = rpn_at(model.rpn, pyramid, anchors.index)
         else:
-            logits, deltas = (
-                rpn.objectness.gather(1, anchors.index),
-                rpn.deltas.take_along_dim(anchors.index[..., None], 1),
-            )
+            logits = rpn.objectness.gather(1, anchors.index)
+            deltas = rpn.deltas.take_along_dim(anchors.index[..., None], 1)
         proposals = sample_proposals(rpn.proposals, truth, self.box_samples, len(model.description.classes))
         head = model.box_head(pyramid, proposals.boxes)
         second = head_losses(head, proposals, model.description.config.delta_weights)

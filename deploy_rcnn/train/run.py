@@ -58,18 +58,14 @@ def learn(
             log.info("Going on from step %d, at %.0f%% of the run.", standing.step, 100 * standing.done)
         else:
             settings, model, pretrained = _begin(dataset, settings, trained, training, len(validation), team)
-            learner, standing = (
-                Learner(model, settings, pretrained, team),
-                Standing(model.description, pretrained, fingerprint),
-            )
+            learner = Learner(model, settings, pretrained, team)
+            standing = Standing(model.description, pretrained, fingerprint)
             if team.leads:
                 write_files(
                     {folder / SETTINGS: settings.to_yaml(), folder / SPLIT: _split(dataset, training, validation)}
                 )
-        loader, started = (
-            Loader(training, model.description.config.resize, settings, team.rank, team.size),
-            started - standing.seconds,
-        )
+        loader = Loader(training, model.description.config.resize, settings, team.rank, team.size)
+        started = started - standing.seconds
         schedule = Schedule(
             steps=settings.epochs and settings.epochs * loader.steps_an_epoch,
             deadline=started + 60 * (settings.minutes or math.inf),
@@ -93,13 +89,12 @@ def _begin(
 ) -> tuple[Settings, FasterRCNN, bool]:
     device = team.device
     if trained:
-        name, preset = f"from {given.init}", Preset(trained.description.config, recipe_for(trained.description.config))
+        name = f"from {given.init}"
+        preset = Preset(trained.description.config, recipe_for(trained.description.config))
     else:
         suited = "r50-fpn" if device.type == "cuda" else "mobile"
-        name, preset = (
-            given.model or f"{suited} (chosen for this hardware; see --model)",
-            find_preset(given.model or suited),
-        )
+        name = given.model or f"{suited} (chosen for this hardware; see --model)"
+        preset = find_preset(given.model or suited)
         given = replace(given, model=given.model or suited)
         preset = replace(preset, config=with_backbone(preset.config, given.backbone)) if given.backbone else preset
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
@@ -127,6 +122,7 @@ def _begin(
 
 
 def _split(dataset: Dataset, training: Sequence[Sample], validation: Sequence[Sample]) -> bytes:
-    root, parts = dataset.path if dataset.path.is_dir() else dataset.path.parent, {"train": training, "val": validation}
+    root = dataset.path if dataset.path.is_dir() else dataset.path.parent
+    parts = {"train": training, "val": validation}
     names = {name: [os.path.relpath(sample.image, root) for sample in samples] for name, samples in parts.items()}
     return json.dumps(names, indent=1).encode()

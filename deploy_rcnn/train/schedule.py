@@ -39,7 +39,8 @@ class Schedule:
         return min(1, 0.01 + self.done / WARMUP) * min(1, (1 - self.done) / DECAY)
 
     def validated(self, seconds: float) -> None:
-        self.validation_seconds, self.last_validated = seconds, self.done
+        self.validation_seconds = seconds
+        self.last_validated = self.done
         self.validation_steps = 0
 
     @property
@@ -47,7 +48,8 @@ class Schedule:
         if self.done >= 1:
             return True
         # In a timed run, each validation must leave the steps nearly all of the time.
-        left, since = self.deadline - time.monotonic(), self.done - self.last_validated
+        left = self.deadline - time.monotonic()
+        since = self.done - self.last_validated
         affordable = left == math.inf or self.validation_seconds < VALIDATING_SHARE * since * left / (1 - self.done)
         affordable = affordable and left > 5 * self.validation_seconds
         return affordable and any(self.last_validated < share <= self.done for share in VALIDATIONS)

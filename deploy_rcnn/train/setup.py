@@ -13,7 +13,9 @@ from deploy_rcnn.preprocess import decoding_problems
 
 log = logging.getLogger(__name__)
 
-VALIDATION_SHARE, MAX_HELD_OUT, MAX_VALIDATED = 0.15, 1000, 2000
+VALIDATION_SHARE = 0.15
+MAX_HELD_OUT = 1000
+MAX_VALIDATED = 2000
 
 
 def split(dataset: Dataset, seed: int) -> tuple[list[Sample], list[Sample]]:

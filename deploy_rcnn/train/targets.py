@@ -11,8 +11,12 @@ from torch import Tensor
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.ops.boxes import pairwise_iou, sides
 
-ANCHOR_POSITIVE_IOU, ANCHOR_NEGATIVE_IOU, ANCHOR_SAMPLES, ANCHOR_POSITIVE_SHARE = 0.55, 0.3, 256, 0.5
-PROPOSAL_POSITIVE_IOU, PROPOSAL_POSITIVE_SHARE = 0.5, 0.5
+ANCHOR_POSITIVE_IOU = 0.55
+ANCHOR_NEGATIVE_IOU = 0.3
+ANCHOR_SAMPLES = 256
+ANCHOR_POSITIVE_SHARE = 0.5
+PROPOSAL_POSITIVE_IOU = 0.5
+PROPOSAL_POSITIVE_SHARE = 0.5
 JITTERED_COPIES, JITTER = 4, 0.1  # of each true box; and how far their edges move, as a share of its sides
 _BOXES_AT_ONCE = 32  # bounds the IoU table, which has a row of 268,000 anchors a box at 800x1344
 
@@ -77,7 +81,8 @@ def sample_proposals(proposals: Proposals, truth: Truth, count: int, classes: in
     boxes = torch.cat([proposals.boxes, truth.boxes, jittered], 1)
     present = torch.cat([proposals.real, (truth.labels >= 0).repeat(1, 1 + JITTERED_COPIES)], 1)
     iou, matched, _ = match(boxes, truth.boxes)
-    positive, labels = present & (iou >= PROPOSAL_POSITIVE_IOU), truth.labels.gather(1, matched).clamp(min=0)
+    positive = present & (iou >= PROPOSAL_POSITIVE_IOU)
+    labels = truth.labels.gather(1, matched).clamp(min=0)
     rivals = iou.new_zeros(len(labels), classes).scatter_add_(1, labels, positive.to(iou.dtype)).gather(1, labels)
     index, real = draw(positive, present & ~positive, count, PROPOSAL_POSITIVE_SHARE, rivals)
     return _samples(boxes, index, real, positive, matched, truth)

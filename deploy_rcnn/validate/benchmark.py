@@ -74,7 +74,8 @@ def benchmark(backend: Backend, images: Sequence[ImageSource], seconds: float, p
     while (spent := time.perf_counter() - started) < seconds or len(rows) < MIN_CALLS:
         progress("Timing", min(0.99, 0.01 + spent / seconds / 2))
         rows.append(call())
-    count, started = len(rows) * backend.batch_size, time.perf_counter()
+    count = len(rows) * backend.batch_size
+    started = time.perf_counter()
     for _ in detect(backend, islice(upcoming, count)):
         pass
     rate = count / (time.perf_counter() - started)

@@ -46,8 +46,10 @@ def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]
     count = stages[contract.PROPOSAL_COUNT].item()
     scores = class_scores(stages[contract.CLASS_LOGITS][0, :count].astype(float))
     rows, labels = (scores > config.score_threshold - SCORE_TOLERANCE).nonzero()
-    proposals, deltas = stages[contract.PROPOSALS][0, rows], stages[contract.BOX_DELTAS][0, rows, labels]
-    deltas, size = deltas / config.delta_weights, proposals[:, 2:] - proposals[:, :2]
+    proposals = stages[contract.PROPOSALS][0, rows]
+    deltas = stages[contract.BOX_DELTAS][0, rows, labels]
+    deltas = deltas / config.delta_weights
+    size = proposals[:, 2:] - proposals[:, :2]
     centre = proposals[:, :2] + size * (0.5 + deltas[:, :2])
     half = size * np.exp(deltas[:, 2:].clip(-MAX_LOG_SCALE if config.limit_shrinking else None, MAX_LOG_SCALE)) / 2
     return np.hstack([centre - half, centre + half]).clip(0, image_size[::-1] * 2), scores[rows, labels], labels

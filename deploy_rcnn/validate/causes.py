@@ -45,14 +45,17 @@ class Scene:
     @classmethod
     def of(cls, reference: Backend, candidate: Backend, picture: Arrays, expected: Arrays, alone: Arrays) -> "Scene":
         """`alone` has the candidate's own stages, for their shapes and types."""
-        inputs, rows = dict(picture), expected[contract.PROPOSAL_COUNT].item()
+        inputs = dict(picture)
+        rows = expected[contract.PROPOSAL_COUNT].item()
         for name in contract.stage_names(candidate.description.levels):
-            given, theirs = np.zeros_like(alone[name]), expected.get(name, np.zeros(0))
+            given = np.zeros_like(alone[name])
+            theirs = expected.get(name, np.zeros(0))
             is_by_proposal = name in (contract.PROPOSALS, contract.CROPS, contract.CLASS_LOGITS, contract.BOX_DELTAS)
             part = np.s_[:, :rows] if is_by_proposal and theirs.size else np.s_[:]
             if given[part].shape != theirs[part].shape:
                 raise UserError(f"The reference has no `{name}` of the candidate's shape.")
-            given[part], inputs[contract.given(name)] = theirs[part], given
+            given[part] = theirs[part]
+            inputs[contract.given(name)] = given
         return cls(reference, candidate, inputs, expected, candidate.probe(inputs))
 
     @property
@@ -94,7 +97,8 @@ class Scene:
     def _pixels_cause(self, precision: str) -> str | None:
         images, ((height, width),) = (self.inputs[name] for name in contract.INPUTS)
         mean, deviation = np.array([self.config.pixel_mean, self.config.pixel_std], np.float32)
-        normalised, level = (images - mean) / deviation, contract.pyramid_names(1)[0]
+        normalised = (images - mean) / deviation
+        level = contract.pyramid_names(1)[0]
         error = rms_error(self.expected[level], self.actual[level])
         for swapped in (images[..., ::-1], normalised[..., ::-1] * deviation + mean):  # before normalising, or after
             guess = self.reference.infer(
@@ -103,7 +107,8 @@ class Scene:
             if _BETTER * rms_error(guess[level], self.actual[level]) < error:
                 return "channel order"
 
-        seen, allowed = self.actual[contract.NORMALISED][0].transpose(1, 2, 0), min(TOLERANCES[precision].dense, 0.05)
+        seen = self.actual[contract.NORMALISED][0].transpose(1, 2, 0)
+        allowed = min(TOLERANCES[precision].dense, 0.05)
         if seen.shape != normalised.shape[1:]:
             return "resizing"
         wanted, inside = (x[:height, :width].reshape(-1, 3).astype(np.float32) for x in (normalised[0], seen))
@@ -114,10 +119,12 @@ class Scene:
 
     def _crops_cause(self) -> str:
         """Crop from maps that hold each cell's own column, row and level, and so read off where each crop came from."""
-        config, inputs = self.config, dict(self.inputs)
+        config = self.config
+        inputs = dict(self.inputs)
         for level, name in enumerate(map(contract.given, contract.pyramid_names(len(config.crop_strides)))):
             inputs[name] = np.zeros_like(inputs[name])
-            inputs[name][0, :2], inputs[name][0, 2] = np.indices(inputs[name].shape[2:])[::-1], level
+            inputs[name][0, :2] = np.indices(inputs[name].shape[2:])[::-1]
+            inputs[name][0, 2] = level
         boxes = real_proposals(self.expected)
         read = self.candidate.probe(inputs)[contract.CROPS][0, : len(boxes), ..., :3].astype(np.float32)
         levels = levels_of(boxes, config)
@@ -135,7 +142,8 @@ class Scene:
 
     def _detections_cause(self) -> str:
         classes = self.reference.description.classes
-        (first,), (second,) = unpack(self.expected, classes), unpack(self.actual, self.candidate.description.classes)
+        (first,) = unpack(self.expected, classes)
+        (second,) = unpack(self.actual, self.candidate.description.classes)
         same_box = distances(first.boxes, second.boxes) <= BOX_TOLERANCE
         same_class = first.labels[:, None] == in_classes(second, classes).labels
         if (same_box.any(1) & ~(same_box & same_class).any(1)).any():

@@ -43,7 +43,8 @@ class Comparison:
             self.score_error = max(self.score_error, result.score_error)
 
     def decide(self) -> None:
-        allowed, total = TOLERANCES[self.precision], self.agreeing + self.borderline + self.differing
+        allowed = TOLERANCES[self.precision]
+        total = self.agreeing + self.borderline + self.differing
         if self.precision == "fp32":
             failed = self.differing > 0 or self.borderline > max(1, BORDERLINE_SHARE * total)
         else:
@@ -52,8 +53,11 @@ class Comparison:
         self.verdict = "fail" if failed else "pass" if self.agreeing else "inconclusive"
 
     def take(self, diagnosis: Diagnosis, image: str) -> None:
-        self.image, self.stages = image, diagnosis.stages
-        self.stage, self.layer, self.cause = diagnosis.stage, diagnosis.layer, diagnosis.cause
+        self.image = image
+        self.stages = diagnosis.stages
+        self.stage = diagnosis.stage
+        self.layer = diagnosis.layer
+        self.cause = diagnosis.cause
         self.verdict = "fail" if diagnosis.stage else self.verdict
 
     @property
@@ -72,7 +76,8 @@ class Comparison:
         return " ".join(sentences)
 
     def _counts(self) -> str:
-        total, allowed = self.agreeing + self.borderline + self.differing, TOLERANCES[self.precision]
+        total = self.agreeing + self.borderline + self.differing
+        allowed = TOLERANCES[self.precision]
         if self.precision != "fp32":
             return (
                 f"{self.agreeing} of {total} clear detections on {self.images} images have a partner, with median "

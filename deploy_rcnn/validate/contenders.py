@@ -26,7 +26,9 @@ class Contender:
     """One side of a comparison. Its stages are opened only when needed, since for an engine that is a second build."""
 
     def __init__(self, path: Path, open_backend: Callable[[bool], Backend], cheap_stages: bool = True) -> None:
-        self.path, self._open, self.cheap_stages = path, open_backend, cheap_stages
+        self.path = path
+        self._open = open_backend
+        self.cheap_stages = cheap_stages
         self._backends: dict[bool, Backend] = {}
 
     def backend(self, stages: bool = False) -> Backend:

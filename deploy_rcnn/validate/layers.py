@@ -16,7 +16,8 @@ def rms_error(reference: np.ndarray, candidate: np.ndarray) -> float:
     """The root mean square of the difference, over that of the reference."""
     if reference.shape != candidate.shape or not np.isfinite(candidate).all():
         return math.inf
-    first, second = reference.astype(np.float32, copy=False), candidate.astype(np.float32, copy=False)
+    first = reference.astype(np.float32, copy=False)
+    second = candidate.astype(np.float32, copy=False)
     return math.sqrt(np.square(first - second).sum(dtype=float) / max(np.square(first).sum(dtype=float), 1e-30))
 
 

@@ -21,7 +21,8 @@ def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The area [M, N] that each pair shares, and the boxes' own: [M, 1] and [1, N]."""
-    a, b = first[:, None], second[None]
+    a = first[:, None]
+    b = second[None]
     width, height = (np.minimum(a[..., i + 2], b[..., i + 2]) - np.maximum(a[..., i], b[..., i]) for i in (0, 1))
     return width.clip(0) * height.clip(0), (a[..., 2:] - a[..., :2]).prod(-1), (b[..., 2:] - b[..., :2]).prod(-1)
 
@@ -70,7 +71,8 @@ class LooseMatch:
 
 def match_loosely(reference: Detections, candidate: Detections, near: float, floor: float) -> LooseMatch:
     """Pair boxes of one class whose edges lie within the share `near` of their size."""
-    table, sides = distances(reference.boxes, candidate.boxes), (reference.boxes[:, 2:] - reference.boxes[:, :2]).max(1)
+    table = distances(reference.boxes, candidate.boxes)
+    sides = (reference.boxes[:, 2:] - reference.boxes[:, :2]).max(1)
     rows, columns = pair_up(table, (reference.labels[:, None] == candidate.labels) & (table <= near * sides[:, None]))
     first, second = reference.scores[rows], candidate.scores[columns]
     alone = np.delete(reference.scores, rows), np.delete(candidate.scores, columns)

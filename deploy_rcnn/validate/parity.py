@@ -63,13 +63,17 @@ def compare_cases(
     progress: Progress,
     watch: Watcher | None,
 ) -> Comparison:
-    expected, actual = reference.backend().description, candidate.backend().description
+    expected = reference.backend().description
+    actual = candidate.backend().description
     precision = coarser(expected.precision, actual.precision)
     result = Comparison(reference.path, candidate.path, precision, settings=_differences(expected, actual))
-    box_errors, score_errors, telling = array("f"), array("f"), None
+    box_errors = array("f")
+    score_errors = array("f")
+    telling = None
     for case in cases:
         own = case.candidates_own or case.image
-        first, second = reference.detect(case.image), in_classes(candidate.detect(own), expected.classes)
+        first = reference.detect(case.image)
+        second = in_classes(candidate.detect(own), expected.classes)
         if case.candidates_own:
             second = replace(second, boxes=case.image.to_network(own.to_original(second.boxes)))
         if precision == "fp32":
@@ -85,7 +89,8 @@ def compare_cases(
             shares = (loose.box_errors / loose.sides)[loose.clear]
             box_errors.extend(shares)
             score_errors.extend(loose.score_errors[loose.clear])
-            result.agreeing, result.differing = len(box_errors), result.differing + loose.unpaired
+            result.agreeing = len(box_errors)
+            result.differing = result.differing + loose.unpaired
             outcome = Outcome(case, first, second, loose.unpaired, float(shares.sum()))
         result.images += 1
         if telling is None or (outcome.differing, outcome.error) > (telling.differing, telling.error):
@@ -93,7 +98,8 @@ def compare_cases(
         if watch:
             watch(outcome)
     if box_errors:
-        result.box_error, result.score_error = float(np.median(box_errors)), float(np.median(score_errors))
+        result.box_error = float(np.median(box_errors))
+        result.score_error = float(np.median(score_errors))
     result.decide()
 
     if telling:
@@ -125,7 +131,8 @@ def _look_into(
 def _is_close_call(
     reference: Contender, candidate: Contender, image: Prepared, found: tuple[Detections, Detections]
 ) -> bool:
-    config, size = reference.backend().description.config, image.pixels.shape[:2]
+    config = reference.backend().description.config
+    size = image.pixels.shape[:2]
     try:
         first = infer(reference.backend(stages=True), [image])
         if all(could_follow(side, first, config, size) for side in found):
@@ -135,7 +142,8 @@ def _is_close_call(
         log.warning("The stages cannot be read. %s", error)
         return False
     # Or the close call was among the proposals.
-    errors, sides = compare_stages(first, second, config), zip(found, (first, second), strict=True)
+    errors = compare_stages(first, second, config)
+    sides = zip(found, (first, second), strict=True)
     flipped = any(error.error for error in errors if error.stage == "proposals")
     return flipped and all(x.agrees for x in errors) and all(could_follow(x, own, config, size) for x, own in sides)
 

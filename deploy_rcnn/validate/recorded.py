@@ -51,12 +51,14 @@ def compare_recorded(
     box_errors, score_errors = [], []
     with closing(candidate):
         backend = candidate.backend()
-        config, labels = backend.description.config, _labels(dataset, backend.description)
+        config = backend.description.config
+        labels = _labels(dataset, backend.description)
         if unknown := {row.category_id for rows in recorded.values() for row in rows} - set(labels):
             raise UserError(f"{path} has the category id {min(unknown)}, which is no class of {candidate.path}.")
         results = tracked(detect(backend, (sample.image for sample in recorded)), len(recorded), "Comparing", progress)
         for (sample, rows), found in zip(recorded.items(), results, strict=True):
-            boxes, scores = np.array([row.bbox for row in rows]), np.array([row.score for row in rows])
+            boxes = np.array([row.bbox for row in rows])
+            scores = np.array([row.score for row in rows])
             boxes[:, 2:] += boxes[:, :2]
             theirs = Detections(boxes, scores, np.array([labels[row.category_id] for row in rows]), found.classes)
             floor = SCORE_MARGIN + max(lowest, found.scores[-1] if found.full else config.score_threshold)
@@ -67,7 +69,8 @@ def compare_recorded(
 
     result.agreeing = len(box_errors)
     if result.agreeing:
-        result.box_error, result.score_error = float(np.median(box_errors)), float(np.median(score_errors))
+        result.box_error = float(np.median(box_errors))
+        result.score_error = float(np.median(score_errors))
     if total := result.agreeing + result.differing:
         close = result.box_error <= MEDIAN_BOX_TOLERANCE and result.score_error <= MEDIAN_SCORE_TOLERANCE
         result.verdict = "pass" if close and result.differing <= UNPAIRED_SHARE * total else "fail"

@@ -14,7 +14,9 @@ from deploy_rcnn.validate.comparison import Comparison
 from deploy_rcnn.validate.metrics import average_precision
 from deploy_rcnn.validate.parity import Outcome
 
-WORST_IMAGES, THUMBNAIL_SIDE, BOXES_SHOWN = 6, 640, 100
+WORST_IMAGES = 6
+THUMBNAIL_SIDE = 640
+BOXES_SHOWN = 100
 DECADES = 8  # that the plot of errors spans, up to 10
 
 
@@ -22,14 +24,16 @@ class Findings:
     """Watches a comparison. It keeps the few worst images, and with labels each side's detections."""
 
     def __init__(self, dataset: Dataset | None) -> None:
-        self._dataset, self._worst = dataset, list[Outcome]()
+        self._dataset = dataset
+        self._worst: list[Outcome] = []
         self._labelled = {str(x.image): x for x in dataset.split_to_score(None)[1]} if dataset else {}
         self._found: dict[str, list[Detections]] = {}
 
     def __call__(self, outcome: Outcome) -> None:
         self._worst = sorted([*self._worst, outcome], key=lambda x: (-x.differing, -x.error))[:WORST_IMAGES]
         if outcome.case.name in self._labelled:
-            sides, back = (outcome.reference, outcome.candidate), outcome.case.image.to_original
+            sides = (outcome.reference, outcome.candidate)
+            back = outcome.case.image.to_original
             self._found[outcome.case.name] = [replace(found, boxes=back(found.boxes)) for found in sides]
 
     def pictures(self) -> list[tuple[Outcome, str]]:

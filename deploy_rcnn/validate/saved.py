@@ -61,12 +61,16 @@ def save_reference(
     path: Path, reference: Contender, like: Contender, images: Sequence[ImageSource], progress: Progress
 ) -> int:
     """Run `reference` at each size that `like`, or an engine with the default sizes, may take. Gives the count."""
-    some, arrays, listed = spread(images, MAX_IMAGES), dict[str, np.ndarray](), []
+    some = spread(images, MAX_IMAGES)
+    arrays: dict[str, np.ndarray] = {}
+    listed = []
     with closing(reference), closing(like):
-        backend, (resize, _) = reference.backend(stages=True), shared_input(reference, like)
+        backend = reference.backend(stages=True)
+        resize, _ = shared_input(reference, like)
         description = replace(backend.description, config=replace(backend.description.config, resize=resize))
         for case in tracked(shared_cases(reference, like, some), len(some), "Saving", progress):
-            pixels, key = case.image.pixels, _key(case.image.pixels)
+            pixels = case.image.pixels
+            key = _key(case.image.pixels)
             usual = [description.usual_size] if description.usual_size and not resize.fixed else []
             sizes = {case.image.input_size, *(backend.input_sizes or (*usual, *resize.covering_sizes))}
             holding = sorted(size for size in sizes if size[0] >= pixels.shape[0] and size[1] >= pixels.shape[1])
@@ -78,7 +82,8 @@ def save_reference(
                 arrays |= {_entry(key, size, name): outputs[name] for name in KEPT}
             arrays[key] = pixels
             listed.append(_Image(case.name, key, case.image.original_size, holding))
-    index, buffer = np.frombuffer(msgspec.json.encode(_Index(description, listed)), np.uint8), io.BytesIO()
+    index = np.frombuffer(msgspec.json.encode(_Index(description, listed)), np.uint8)
+    buffer = io.BytesIO()
     np.savez_compressed(buffer, index=index, **arrays)  # type: ignore[arg-type]
     write_files({path: buffer.getvalue()})
     return len(listed)

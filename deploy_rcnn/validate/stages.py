@@ -48,10 +48,13 @@ def compare_stages(
     `fed` says that each of the candidate's stages started from the reference's tensors. If not, only the rows of
     proposals that both sides have are compared after them.
     """
-    first, second, allowed = real_proposals(reference), real_proposals(candidate), TOLERANCES[precision]
+    first = real_proposals(reference)
+    second = real_proposals(candidate)
+    allowed = TOLERANCES[precision]
     table = distances(first, second)
     pairs = pair_up(table, (table <= BOX_TOLERANCE) & (levels_of(first, config)[:, None] == levels_of(second, config)))
-    rows, most = (np.arange(len(first)),) * 2 if fed else pairs, max(len(first), len(second), 1)
+    rows = (np.arange(len(first)),) * 2 if fed else pairs
+    most = max(len(first), len(second), 1)
     # The box head gets the room of the crops, since left to itself it starts from proposals that differ a little.
     tolerances = {"crops": allowed.crops, "head outputs": max(allowed.dense, allowed.crops)}
     measure = _largest_error if precision == "fp32" else rms_error

@@ -20,7 +20,8 @@ from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.benchmark import Timing, benchmark
 
-DRAWN_IMAGES, SIZED_IMAGES = 8, 200
+DRAWN_IMAGES = 8
+SIZED_IMAGES = 200
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def bench(
     if not (paths and 0 < seconds < math.inf and (batch is None or 1 <= batch <= MAX_BATCH)):
         raise UserError(f"bench takes at least one model, --seconds above 0, and a --batch from 1 to {MAX_BATCH}.")
     checkpoints = [kind in (CHECKPOINT, FOREIGN) for kind in kinds]
-    images, results = [] if data is None else _of_one_size(find_unlabelled(Path(data))), []
+    images = [] if data is None else _of_one_size(find_unlabelled(Path(data)))
+    results = []
     with TemporaryDirectory() as folder:
         for path, kind, is_checkpoint in zip(paths, kinds, checkpoints, strict=True):
             own = precision if is_checkpoint or not any(checkpoints) else None

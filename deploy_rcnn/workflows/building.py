@@ -95,7 +95,8 @@ def _shapes(
     least, most = (batch, batch) if isinstance(batch, int) else batch
     if not 1 <= least <= most <= MAX_BATCH:
         raise UserError(f"The batch must be from 1 to {MAX_BATCH}, with the smaller number first, not {batch}.")
-    resize, min_batch = description.config.resize, least if least < most else None
+    resize = description.config.resize
+    min_batch = least if least < most else None
     covering = sorted(resize.covering_sizes)
     if sizes:
         smallest, largest = (Resize(fixed=size).input_size(size) for size in sizes)  # which checks each

@@ -58,11 +58,13 @@ def parity(
         save: a .npz file to store the reference's inputs and outputs in. It needs no candidate.
         device: for checkpoints and ONNX files. An engine always takes the GPU.
     """
-    first, paths = Path(reference), list(map(Path, candidates))
+    first = Path(reference)
+    paths = list(map(Path, candidates))
     is_recorded, is_saved = (first.suffix.lower() == suffix for suffix in (".json", saved.SUFFIX))
     _check_request(first, paths, data, optional_path(report), optional_path(save))
     check_hints(hints, *(paths if is_recorded or is_saved else [first, *paths]))
-    origins, real_framework = set(), is_recorded
+    origins = set()
+    real_framework = is_recorded
 
     def open_ours(path: Path, stages: bool) -> Backend:
         backend = open_backend(path, None if kind_of(path) == ENGINE else device, stages, hints)
@@ -72,7 +74,8 @@ def parity(
     def contender(path: Path) -> Contender:
         return Contender(path, partial(open_ours, path), cheap_stages=kind_of(path) != ENGINE)
 
-    others, place = list(map(contender, paths)), Path(data) if isinstance(data, PathLike) else None
+    others = list(map(contender, paths))
+    place = Path(data) if isinstance(data, PathLike) else None
     labels = _labels(place, optional_path(images)) if report and place and not is_recorded else None
     watchers = [Findings(labels) for _ in others]
     watched = list(zip(others, watchers if report else [None] * len(others), strict=True))

@@ -49,7 +49,8 @@ def doctor() -> list[Part]:
 
 def machine() -> dict[str, str]:
     """The hardware, and the versions of the packages that this process has used."""
-    gpu, used = find_gpu(), [name for name in _PACKAGES if sys.modules.get(name)]
+    gpu = find_gpu()
+    used = [name for name in _PACKAGES if sys.modules.get(name)]
     return {
         "hardware": hardware_name(str(gpu) if gpu else None),
         "Python": _python(),

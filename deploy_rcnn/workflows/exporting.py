@@ -47,7 +47,8 @@ def export(
         data: images to calibrate INT8 on, and to score against FP32 on. Labels are optional.
         max_ap_drop: in points. A model that loses more raises `CheckFailed`, and is not written.
     """
-    output, names = Path(output), hints.classes if classes is None else tuple(classes)
+    output = Path(output)
+    names = hints.classes if classes is None else tuple(classes)
     check_output(output, ONNX)
     check_request(precision, max_ap_drop)
     if precision == "int8" and data is None:

@@ -56,7 +56,8 @@ def optimize(
     file is written beside it.
     """
     output = Path(output)
-    is_engine, plot = output.suffix.lower() == ENGINE, output.with_name(f"{output.name}.png")
+    is_engine = output.suffix.lower() == ENGINE
+    plot = output.with_name(f"{output.name}.png")
     check_output(output, ONNX, ENGINE)
     check_request(None, max_ap_drop)
     check_hints(hints, Path(model))
@@ -90,7 +91,8 @@ def optimize(
         search.try_smaller_inputs(graph)
     on_onnx_runtime = ["fp16"] if reference.gpu else ["int8"]
     search.try_precisions(["fp16", "int8"] if is_engine else on_onnx_runtime)
-    winner, trials = search.confirm(last_gate), [trial for trial, _ in search.tried]
+    winner = search.confirm(last_gate)
+    trials = [trial for trial, _ in search.tried]
 
     source = output.with_name(f"{output.name}{ONNX}") if is_engine else output
     write_files({source: winner.SerializeToString(), plot: plots.speed_and_accuracy(trials, max_ap_drop)})

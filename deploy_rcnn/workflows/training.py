@@ -89,7 +89,8 @@ def learn_only(
         started: what `minutes` count from, on `time.monotonic`'s clock. By default, now.
         options: the fields of `train.settings.Settings`, such as `model`, `init`, `epochs`, `minutes` and `size`.
     """
-    started, folder = started or time.monotonic(), Path(out)
+    started = started or time.monotonic()
+    folder = Path(out)
     paths = {name: Path(x) for name, x in {"data": data, **options}.items() if name in PATHS and x is not None}
     given = as_settings(options | paths)
     given = given.over(read_settings(Path(settings))) if settings else given

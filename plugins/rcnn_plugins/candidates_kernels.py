@@ -31,7 +31,8 @@ def score_and_decode(
     """Only a box that scores above the threshold is decoded and written, since NMS reads no other."""
     image = tl.program_id(2).to(tl.int64)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    real, own_logits = rows < tl.load(counts + image), logits + (image * R + rows) * (C + 1)
+    real = rows < tl.load(counts + image)
+    own_logits = logits + (image * R + rows) * (C + 1)
     highest = tl.load(own_logits + C, real, other=0).to(tl.float32)  # the background's, to start with
     total = tl.full([ROWS, 1], 1.0, tl.float32)
     for start in range(0, C, CLASSES):
@@ -41,7 +42,8 @@ def score_and_decode(
         total = total * tl.exp(highest - higher) + tl.sum(tl.exp(values - higher), 1, keep_dims=True)
         highest = higher
 
-    height, width = tl.load(image_sizes + 2 * image), tl.load(image_sizes + 2 * image + 1)
+    height = tl.load(image_sizes + 2 * image)
+    width = tl.load(image_sizes + 2 * image + 1)
     for start in range(0, C, CLASSES):
         classes = (start + tl.arange(0, CLASSES))[None, :]
         values = tl.load(own_logits + classes, real & (classes < C), other=float("-inf")).to(tl.float32)

@@ -26,7 +26,8 @@ def _plan_sort(boxes: Spec, scores: Spec, *, size: int, score_threshold: float) 
 
 
 def _plan_overlaps(_boxes: Spec, counts: Spec, *, size: int, iou_threshold: float) -> Launch:
-    (batch, groups), words = counts.shape, ceil_div(size, 32)
+    batch, groups = counts.shape
+    words = ceil_div(size, 32)
     lanes = min(SETTINGS["overlap_lanes"], words)
     return Launch(
         outputs=[Spec((batch, groups, words, size), "i32")],
@@ -42,7 +43,9 @@ def _plan_overlaps(_boxes: Spec, counts: Spec, *, size: int, iou_threshold: floa
 
 
 def _plan_resolve(_overlaps: Spec, _scores: Spec, counts: Spec, *, size: int, max_output: int) -> Launch:
-    (batch, groups), words, kept = counts.shape, ceil_div(size, 32), min(size, max_output)
+    batch, groups = counts.shape
+    words = ceil_div(size, 32)
+    kept = min(size, max_output)
     return Launch(
         outputs=[Spec((batch, groups, kept), "i32"), Spec((batch, groups, kept), "fp32"), counts],
         grid=(1, groups, batch),
@@ -58,7 +61,8 @@ def _plan_resolve(_overlaps: Spec, _scores: Spec, counts: Spec, *, size: int, ma
 
 
 def _plan_merge(*inputs: Spec, groups: int, size: int, max_output: int) -> Launch:
-    batch, kept = inputs[0].shape[0], min(size, max_output)
+    batch = inputs[0].shape[0]
+    kept = min(size, max_output)
     return Launch(
         outputs=[
             Spec((batch, 1), "i32"),

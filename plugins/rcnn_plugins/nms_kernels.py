@@ -54,7 +54,8 @@ def sort_candidates(
 
 @triton.jit
 def load_corners(boxes: tl.tensor, rows: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
-    box, real = boxes + 4 * rows, rows < count
+    box = boxes + 4 * rows
+    real = rows < count
     return tl.load(box, real, 0), tl.load(box + 1, real, 0), tl.load(box + 2, real, 0), tl.load(box + 3, real, 0)
 
 
@@ -181,7 +182,9 @@ def merge_groups(
     """A survivor's row in the output is the number of better ones, by a binary search in each other group's list."""
     block, group, image = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_group = image * tl.num_programs(1)
-    boxes, scores, groups = boxes + image * K * 4, scores + image * K, groups + image * K
+    boxes = boxes + image * K * 4
+    scores = scores + image * K
+    groups = groups + image * K
     if (block == 0) & (group == 0):
         finish_image(survivor_counts + first_group, counts + image, boxes, scores, groups, K, PADDED_G)
     count = tl.load(survivor_counts + own_group())
@@ -195,7 +198,8 @@ def merge_groups(
             low = tl.zeros([ROWS, GROUPS], tl.int32)
             high = low + tl.load(survivor_counts + first_group + others, rival, other=0)
             for _ in range(SEARCH_STEPS):
-                middle, searching = (low + high) // 2, low < high
+                middle = (low + high) // 2
+                searching = low < high
                 score = tl.load(survivor_scores + (first_group + others) * KEPT + middle, searching, other=0)
                 better = (score > own[:, None]) | ((score == own[:, None]) & (others < group))
                 low = tl.where(searching & better, middle + 1, low)

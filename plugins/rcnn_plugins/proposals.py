@@ -15,7 +15,8 @@ def _chunk(top_k: int) -> int:
 
 
 def _plan_narrow(*inputs: Spec, top_k: int) -> Launch:
-    (batch, anchors), levels = inputs[0].shape, inputs[-1].shape[0] - 1
+    batch, anchors = inputs[0].shape
+    levels = inputs[-1].shape[0] - 1
     return Launch(
         outputs=[Spec((batch, anchors), "i32")] * 2,
         grid=(ceil_div(anchors, _chunk(top_k)), levels, batch),
@@ -26,7 +27,9 @@ def _plan_narrow(*inputs: Spec, top_k: int) -> Launch:
 
 
 def _plan_rank(*inputs: Spec, top_k: int, min_size: float) -> Launch:
-    (batch, anchors), levels, chunk = inputs[0].shape, inputs[-2].shape[0] - 1, _chunk(top_k)
+    batch, anchors = inputs[0].shape
+    levels = inputs[-2].shape[0] - 1
+    chunk = _chunk(top_k)
     most_survivors = ceil_div(ceil_div(anchors, chunk) * top_k, chunk) * top_k
     return Launch(
         outputs=[Spec((batch, levels, top_k, 4), "fp32"), Spec((batch, levels, top_k), "fp32")],

@@ -41,7 +41,8 @@ def keep_best(
     for step in range(31):
         trial = cut | (0x40000000 >> step)
         cut = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= TOP_K, trial, cut)
-    above, tied = keys > cut, inside & (keys == cut)
+    above = keys > cut
+    tied = inside & (keys == cut)
     room = TOP_K - tl.sum(above.to(tl.int32))
     keep = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
     slots = tl.program_id(0) * TOP_K + tl.cumsum(keep.to(tl.int32), 0) - 1
@@ -119,8 +120,10 @@ def rank_and_decode(
         ranks = tl.where(real, rank_among(keys + offset, length, own, positions, ROWS, COLUMNS), positions)
         wanted = real & (ranks < TOP_K)
         index = offset + tl.load(indices + offset + positions, wanted, other=0)
-        own_deltas, own_anchors = deltas + 4 * index, anchors + 4 * (index - image * anchor_count)
-        height, width = tl.load(image_sizes + 2 * image), tl.load(image_sizes + 2 * image + 1)
+        own_deltas = deltas + 4 * index
+        own_anchors = anchors + 4 * (index - image * anchor_count)
+        height = tl.load(image_sizes + 2 * image)
+        width = tl.load(image_sizes + 2 * image + 1)
         x1, x2 = decode_axis(own_deltas, own_anchors, width, wanted, 1.0, 1.0, False)
         y1, y2 = decode_axis(own_deltas + 1, own_anchors + 1, height, wanted, 1.0, 1.0, False)
         logits = tl.load(objectness + index, wanted, other=0).to(tl.float32)

@@ -63,7 +63,8 @@ def roi_align(
 ) -> Sequence[Any]:
     """Crops [B, R, P, P, F], from up to four levels [B, F, h, w] of any float type, and then FP32 boxes [B, R, 4]."""
     *features, boxes = inputs
-    channels, spare = features[0].shape[1], LEVELS - len(features)
+    channels = features[0].shape[1]
+    spare = LEVELS - len(features)
     if not takes(len(features), channels):
         raise ValueError(f"ROIAlign takes up to {LEVELS} levels of 8n channels, not {len(features)} of {channels}.")
     return run(

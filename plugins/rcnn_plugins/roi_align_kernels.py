@@ -91,9 +91,12 @@ def roi_align(
     bins = tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS)
     real = bins < boxes_per_image * (CROP * CROP)
     box = boxes + 4 * (image * boxes_per_image + bins // (CROP * CROP))
-    x1, y1 = tl.load(box, real, 0)[:, None], tl.load(box + 1, real, 0)[:, None]
-    x2, y2 = tl.load(box + 2, real, 0)[:, None], tl.load(box + 3, real, 0)[:, None]
-    bins, channels = bins[:, None], (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
+    x1 = tl.load(box, real, 0)[:, None]
+    y1 = tl.load(box + 1, real, 0)[:, None]
+    x2 = tl.load(box + 2, real, 0)[:, None]
+    y2 = tl.load(box + 3, real, 0)[:, None]
+    bins = bins[:, None]
+    channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
     wanted = real[:, None] & (channels < CHANNELS)
 
     area = (x2 - x1) * (y2 - y1)
@@ -115,7 +118,8 @@ def roi_align(
         for column in range(SAMPLING if SAMPLING > 0 else tl.max(columns)):
             before, after, right, column_counts = neighbours(left, bin_width, columns, column, width)
             counts = wanted & row_counts & column_counts
-            upper, lower = plane + above * width * CHANNELS, plane + below * width * CHANNELS
+            upper = plane + above * width * CHANNELS
+            lower = plane + below * width * CHANNELS
             total = visit(upper + before * CHANNELS, (1 - down) * (1 - right), counts, total, BACKWARD)
             total = visit(upper + after * CHANNELS, (1 - down) * right, counts, total, BACKWARD)
             total = visit(lower + before * CHANNELS, down * (1 - right), counts, total, BACKWARD)

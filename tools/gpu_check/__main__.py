@@ -76,7 +76,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--rows", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
-    parts, deadline = options.parts or list(PARTS), time.monotonic() + 60 * options.minutes
+    parts = options.parts or list(PARTS)
+    deadline = time.monotonic() + 60 * options.minutes
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part '{min(unknown)}'")
     if options.rows:

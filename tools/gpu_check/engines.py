@@ -54,7 +54,8 @@ def engines(setting: Setting) -> Iterator[Row]:
 
 
 def layers(setting: Setting, calls: dict[str, Any]) -> Iterator[Row]:
-    (levels, boxes), settings = calls["roi_align"].args, calls["roi_align"].keywords
+    levels, boxes = calls["roi_align"].args
+    settings = calls["roi_align"].keywords
     cases: dict[str, tuple] = {"RoiAlign": (contract.ROI_ALIGN, [*levels, boxes], settings, own_roi_align)}
     cases |= {name: (contract.BATCHED_NMS, calls[name].args, calls[name].keywords, own_nms) for name in NMS_PASSES}
     for name, (op_type, tensors, settings, own_layer) in cases.items():
@@ -77,7 +78,8 @@ def own_roi_align(
     g, outputs = Builder("value"), {}
     feeds: Arrays = {}
     for level in np.unique(chosen):
-        names, own = (f"features{level}", f"boxes{level}"), boxes[chosen == level].astype(levels[0].dtype)
+        names = (f"features{level}", f"boxes{level}")
+        own = boxes[chosen == level].astype(levels[0].dtype)
         feeds |= dict(zip(names, (levels[level], own), strict=True))
         crops = g.RoiAlign(
             *(Value(g, name) for name in names),
@@ -96,7 +98,8 @@ def own_nms(
     boxes: np.ndarray, scores: np.ndarray, iou_threshold: float, score_threshold: float, max_output: int
 ) -> Graph:
     """Each group is an image to it. It only counts the survivors, where ours also picks and gathers the best."""
-    g, feeds = Builder("value"), {"boxes": boxes[0], "scores": scores[0, :, None]}
+    g = Builder("value")
+    feeds = {"boxes": boxes[0], "scores": scores[0, :, None]}
     kept = g.NonMaxSuppression(*(Value(g, name) for name in feeds), [max_output], [iou_threshold], [score_threshold])
     count = kept.size(0).int32()
     return model_of(g.nodes, feeds, {count.name: np.int32}), feeds

@@ -48,7 +48,8 @@ def network(setting: Setting) -> Iterator[Row]:
         for batch, target in targets.items():
             run = partial(peer, [setting.as_floats(setting.pixels(seed=seed)) for seed in range(batch)])
             with torch.autocast(setting.device, torch.float16):
-                took, found = setting.milliseconds(run), len(run()[0]["boxes"])
+                took = setting.milliseconds(run)
+                found = len(run()[0]["boxes"])
             best[batch] = min(took, best.get(batch, took))
             what = f"batch {batch}, fp16; torchvision {way}"
             yield setting.against(what, ours[batch]["ms"], best[batch], target, this_way_ms=took, peer_detections=found)
@@ -100,7 +101,8 @@ def training(setting: Setting) -> Iterator[Row]:
 def untuned(setting: Setting) -> Iterator[Row]:
     small = PRESETS["tiny"].config.adjusted(proposals=setting.proposals)
     standard, mobile = (ModelConfig(), PRESETS["mobile"].config) if setting.on_gpu else (small, small)
-    (height, width), many = setting.size, 1203 if setting.on_gpu else 9
+    height, width = setting.size
+    many = 1203 if setting.on_gpu else 9
     cases: dict[str, tuple[ModelConfig, int, Size]] = {
         "the standard": (standard, setting.classes, setting.size),
         "mobile at 320": (mobile, setting.classes, (320, 320) if setting.on_gpu else (height, height)),

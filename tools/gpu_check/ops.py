@@ -24,7 +24,8 @@ WORTH_TAKING = 0.97  # of the time so far; less than that is noise
 
 def op_calls(setting: Setting, model: FasterRCNN) -> dict[str, partial]:
     """Each op of one FP16 forward pass, with its arguments."""
-    backend, config = TorchBackend(model, setting.device, precision="fp16"), model.description.config
+    backend = TorchBackend(model, setting.device, precision="fp16")
+    config = model.description.config
     images, sizes = setting.as_inputs(backend)
     pyramid, rpn, head, _ = backend.model(images, sizes)
     top_k, (count, boxes, _) = config.proposals_per_level, rpn.proposals
@@ -53,7 +54,8 @@ def ops(setting: Setting) -> Iterator[Row]:
     together = setting.graph_milliseconds(lambda: [call() for call in calls.values()], 20)
     yield {"what": "all detection ops", "ms": together, "each": ours, **setting.judged("0.25 ms", together <= 0.25)}
 
-    (levels, boxes), times = calls["roi_align"].args, []
+    levels, boxes = calls["roi_align"].args
+    times = []
     for layout in (torch.channels_last, torch.contiguous_format):
         features = {str(index): level.contiguous(memory_format=layout) for index, level in enumerate(levels)}
         crop = partial(peer.roi_heads.box_roi_pool, features, [boxes[0]], [setting.size])
@@ -75,7 +77,8 @@ def ops(setting: Setting) -> Iterator[Row]:
 @torch.no_grad()
 def tuning(setting: Setting) -> Iterator[Row]:
     """One setting at a time, keeping each winner. `winners` belongs in `rcnn_plugins/tuning.py`."""
-    calls, brief = op_calls(setting, setting.models()[1]), replace(setting, seconds=setting.seconds / 10)
+    calls = op_calls(setting, setting.models()[1])
+    brief = replace(setting, seconds=setting.seconds / 10)
     winners: dict[str, int] = {}
     for op, choices in CANDIDATES.items():
 
@@ -83,7 +86,8 @@ def tuning(setting: Setting) -> Iterator[Row]:
             results = [call() for name, call in calls.items() if name.startswith(op)]
             return [result[1] for result in results] if op == "candidates" else results  # it leaves boxes unwritten
 
-        expected, best = run(), brief.graph_milliseconds(run, 20)
+        expected = run()
+        best = brief.graph_milliseconds(run, 20)
         for name, values in choices.items():
             times = {values[0]: best}
             for value in values[1 : None if setting.on_gpu else 2]:
@@ -91,6 +95,7 @@ def tuning(setting: Setting) -> Iterator[Row]:
                     torch.testing.assert_close(run(), expected)
                     times[value] = brief.graph_milliseconds(run, 20)
                 if times[value] < WORTH_TAKING * best:
-                    best, winners[name] = times[value], value
+                    best = times[value]
+                    winners[name] = value
             yield {"setting": name, "ms": times}
     yield {"winners": winners if setting.on_gpu else {}}
