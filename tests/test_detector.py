@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import onnxruntime
 import psutil
@@ -6,6 +8,7 @@ from PIL import Image
 
 from deploy_rcnn import Detector, UserError, workflows
 from deploy_rcnn.data.shapes import SHAPES, draw_shapes
+from deploy_rcnn.runtime import onnx_runtime
 from deploy_rcnn.runtime.cuda import find_gpu
 from tests.support.pictures import assert_same, picture
 
@@ -84,3 +87,15 @@ def test_memory_levels_off_over_2000_images_of_mixed_sizes(trained):
     used = [psutil.Process().memory_info().rss for _ in Detector(trained.onnx).stream(images)]
     assert len(used) == 2000
     assert used[-1] - used[500] < 30e6  # the pixels alone are 200 MB
+
+
+def test_a_small_model_runs_an_image_on_each_core_with_the_same_results(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_runtime, "CORES", 2)
+    monkeypatch.setattr(onnx_runtime, "CPU_LANES", 2)
+    detector = Detector(shutil.copy(trained.onnx, tmp_path), "cpu")
+    (tmp_path / trained.onnx.name).unlink()
+    alone = [detector(path) for path in trained.images]
+    assert detector._backend._sessions._narrow is None
+    for expected, found in zip(alone * 3, detector(trained.images * 3), strict=True):
+        assert_same(expected, found)
+    assert detector._backend._sessions._narrow.get_session_options().intra_op_num_threads == 1

@@ -37,6 +37,11 @@ class Backend(ABC):
         self.input_sizes = (fixed,) if fixed else input_sizes  # empty if it takes any multiple of 32
         self.output_names = [*contract.OUTPUTS, *(contract.stage_names(description.levels) if stages else ())]
 
+    @property
+    def lanes(self) -> int:
+        """The number of calls at once that keeps it busiest."""
+        return LANES if self.gpu else 1
+
     @abstractmethod
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
         """The tensors in `output_names`, for the two inputs of the graph contract."""

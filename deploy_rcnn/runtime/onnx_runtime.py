@@ -1,6 +1,10 @@
 """The ONNX Runtime backend."""
 
 import logging
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,6 +14,7 @@ import onnxruntime
 
 from deploy_rcnn import contract
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.prefetch import CORES
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.cuda import find_gpu
 from deploy_rcnn.runtime.onnx_file import description_of, read_onnx
@@ -20,6 +25,39 @@ log = logging.getLogger(__name__)
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 
+# A model within both gives the cores too little to share in one call. It is also cheap to open twice.
+SMALL_BYTES = 20 * 10**6
+SMALL_PIXELS = 2**19
+CPU_LANES = min(CORES, 8)
+OVERLAPS_TO_WAIT = 8  # for fewer calls, opening it again takes longer than it saves
+
+
+class _Sessions:
+    """One session that spreads a call over all the cores; and for a small model, one that gives each call a core."""
+
+    def __init__(self, model: onnx.ModelProto, on_gpu: bool) -> None:
+        resize = description_of(model).config.resize
+        small = model.ByteSize() <= SMALL_BYTES and math.prod(min(resize.covering_sizes)) <= SMALL_PIXELS
+        self.small_model = deepcopy(model) if small and not on_gpu else None
+        self.wide = open_session(model, on_gpu)
+        self._narrow: onnxruntime.InferenceSession | None = None
+        self._lock = threading.Lock()
+        self._under_way = self._overlaps = 0
+
+    @contextmanager
+    def for_a_call(self) -> Iterator[onnxruntime.InferenceSession]:
+        with self._lock:
+            overlapping = self._under_way > 0
+            self._overlaps += overlapping
+            if self.small_model and not self._narrow and self._overlaps > OVERLAPS_TO_WAIT:
+                self._narrow = open_session(self.small_model, threads=1 + CORES - CPU_LANES)
+            self._under_way += 1
+        try:
+            yield self._narrow if overlapping and self._narrow else self.wide
+        finally:
+            with self._lock:
+                self._under_way -= 1
+
 
 class OnnxBackend(Backend):
     def __init__(self, source: Path | onnx.ModelProto, device: str | None = None, stages: bool = False) -> None:
@@ -27,29 +65,38 @@ class OnnxBackend(Backend):
         model = _copy_of(source)
         self._source = source
         description = description_of(model)
-        path = source if isinstance(source, Path) else "the model"
+        path = self._name = source if isinstance(source, Path) else "the model"
         if stages:
             expose(model, contract.stage_names(description.levels))
         # ONNX Runtime has integer operators only for CPUs.
         gpu = find_gpu() if device == "cuda" or (device is None and description.precision != "int8") else None
         on_gpu = gpu is not None and CUDA in onnxruntime.get_available_providers()
         try:
-            self.session = open_session(model, on_gpu)
+            sessions = _Sessions(model, on_gpu)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             raise UserError(f"ONNX Runtime cannot load {path}: {error}") from error
         # Asked for CUDA when it cannot have it, ONNX Runtime only logs, and takes the CPU.
-        working = CUDA in self.session.get_providers()
+        working = CUDA in sessions.wide.get_providers()
         if device == "cuda" and not working:
             raise UserError("ONNX Runtime cannot use a GPU here. Use --device cpu, or run `deploy-rcnn doctor`.")
         if on_gpu and not working:
             log.warning("ONNX Runtime cannot use this machine's GPU, so %s runs on the CPU.", path)
         super().__init__(description, stages, batch_size=4 if working else 1)
         self.gpu = gpu.name if gpu and working else None
+        self._sessions: _Sessions | None = sessions
+
+    @property
+    def lanes(self) -> int:
+        return CPU_LANES if self._sessions and self._sessions.small_model else super().lanes
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        if (session := self.session) is None:
+        if (sessions := self._sessions) is None:
             raise UserError("This model is closed.")
-        outputs = session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})
+        with sessions.for_a_call() as session:
+            try:
+                outputs = session.run(self.output_names, {contract.IMAGES: images, contract.IMAGE_SIZES: image_sizes})
+            except Exception as error:
+                raise UserError(f"ONNX Runtime cannot run {self._name}: {error}") from error
         return dict(zip(self.output_names, outputs, strict=True))
 
     def probe(self, inputs: Arrays) -> Arrays:
@@ -59,26 +106,27 @@ class OnnxBackend(Backend):
         return dict(zip(tensors, session.run(list(tensors.values()), inputs), strict=True))
 
     def close(self) -> None:
-        self.session = None
+        self._sessions = None
 
 
 def _copy_of(source: Path | onnx.ModelProto) -> onnx.ModelProto:
     return read_onnx(source)[0] if isinstance(source, Path) else deepcopy(source)
 
 
-def open_session(model: onnx.ModelProto, on_gpu: bool = False) -> onnxruntime.InferenceSession:
-    """On a CPU, an FP16 model is changed in place to one that really rounds."""
+def open_session(model: onnx.ModelProto, on_gpu: bool = False, threads: int = 0) -> onnxruntime.InferenceSession:
+    """On a CPU, an FP16 model is changed in place to one that really rounds. With 0 `threads`, it takes every core."""
     if not on_gpu and description_of(model).precision == "fp16":
         compute_in_fp32(model, rounding=True)
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4  # what fails is raised
+    options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores decode images
     providers: list = [CPU]
     if on_gpu:
         onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
         providers.insert(0, (CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=int(on_gpu))
     if on_gpu and CUDA not in session.get_providers():
         return open_session(model)
     session.disable_fallback()  # or an error on the GPU would move the model to the CPU

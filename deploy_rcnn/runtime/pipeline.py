@@ -1,6 +1,6 @@
 """From pictures to detections, for any backend."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from itertools import chain, groupby, islice
 from typing import Any
@@ -12,7 +12,7 @@ from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
-from deploy_rcnn.runtime.backend import LANES, Arrays, Backend
+from deploy_rcnn.runtime.backend import Arrays, Backend
 
 
 def detect(backend: Backend, images: Iterable[ImageSource]) -> Iterator[Detections]:
@@ -27,7 +27,7 @@ def try_to_detect(backend: Backend, images: Iterable[ImageSource | UserError]) -
     """The same, but an image that cannot be read gives its error, and the rest go on.
 
     Threads decode and resize ahead of the network. A GPU is given two batches at a time, so that one is padded and
-    copied while the other computes.
+    copied while the other computes; a small ONNX model on a CPU, an image for each core.
     """
 
     def load(image: ImageSource | UserError) -> Prepared | UserError:
@@ -39,8 +39,10 @@ def try_to_detect(backend: Backend, images: Iterable[ImageSource | UserError]) -
     def run(batch: list[Any]) -> Sequence[Detections | UserError]:
         return batch if isinstance(batch[0], UserError) else finish(backend, batch, infer(backend, batch))
 
+    if isinstance(images, Sized) and len(images) == 1:  # there is nothing to overlap, and threads take time to start
+        return iter(run(list(map(load, images))))
     batches = _batched(prefetch(load, images), backend.batch_size)
-    return chain.from_iterable(prefetch(run, batches, LANES) if backend.gpu else map(run, batches))
+    return chain.from_iterable(prefetch(run, batches, backend.lanes) if backend.lanes > 1 else map(run, batches))
 
 
 def _batched(images: Iterable[Prepared | UserError], size: int) -> Iterator[list[Prepared | UserError]]:
