@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from deploy_rcnn.errors import UserError
 
@@ -16,6 +16,28 @@ MAX_BATCH = 256
 MAX_CLASSES = 20_000
 MAX_ROWS = 10_000  # of proposals or detections an image
 TORCHVISION_MOBILENET = "torchvision mobilenet_v3_large"  # the one backbone that is not timm's
+
+# The least and the most of each number in a `ModelConfig`, far apart enough for any real model.
+_RANGES = {
+    ("proposals", "proposals_per_level", "max_detections"): (1, MAX_ROWS),
+    ("nms_iou", "proposal_nms_iou", "score_threshold", "proposal_score_threshold"): (0, 1),
+    ("strides", "crop_size"): (1, 256),
+    ("pyramid_width", "head_width"): (1, 2**16),
+    ("rpn_convolutions", "head_convolutions", "head_linear_layers", "sampling_ratio"): (0, 64),
+    ("anchor_sizes", "anchor_ratios", "canonical_size", "delta_weights", "pixel_std"): (0.001, 10**6),
+    ("pixel_mean", "min_proposal_size", "min_detection_size"): (-MAX_SIDE, MAX_SIDE),
+}
+
+
+def check_range(name: str, value: float | Sequence[Any], least: float, most: float) -> None:
+    """`value` is a number, or any nesting of rows of numbers."""
+    if isinstance(value, Sequence):
+        if not value:
+            raise UserError(f"{name.replace('_', ' ')} cannot be empty.")
+        for part in value:
+            check_range(name, part, least, most)
+    elif not least <= value <= most:
+        raise UserError(f"{name.replace('_', ' ')} must be from {least} to {most}, not {value}.")
 
 
 @dataclass(frozen=True)
@@ -33,7 +55,8 @@ class Resize:
     method: Literal["pillow", "opencv", "torchvision"] = "pillow"
 
     def __post_init__(self) -> None:
-        if not (0 < self.short_side <= self.long_side <= MAX_SIDE and self.pad_multiple > 0):
+        check_range("pad_multiple", self.pad_multiple, 1, 256)
+        if not 0 < self.short_side <= self.long_side <= MAX_SIDE:
             raise UserError(f"Cannot resize to sides of {self.short_side} and {self.long_side}.")
         if self.fixed and not all(32 <= side <= MAX_SIDE for side in self.fixed):
             raise UserError(f"Each side of the input size must be from 32 to {MAX_SIDE}, not {self.fixed}.")
@@ -89,6 +112,9 @@ class ResNetLayout:
     stride_in_1x1: bool = False  # as in Caffe's; later ones stride in the 3x3
     dilated: bool = False  # the last stage dilates by 2 instead of striding (DC5)
 
+    def __post_init__(self) -> None:
+        check_range("A ResNet's blocks, groups and group width", (self.blocks, self.groups, self.group_width), 1, 256)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -136,12 +162,9 @@ class ModelConfig:
     max_detections: int = 100
 
     def __post_init__(self) -> None:
-        for name in ("proposals", "proposals_per_level", "max_detections"):
-            if not 1 <= getattr(self, name) <= MAX_ROWS:
-                raise UserError(f"{name.replace('_', ' ')} must be from 1 to {MAX_ROWS}, not {getattr(self, name)}.")
-        for name in ("nms_iou", "proposal_nms_iou", "score_threshold", "proposal_score_threshold"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise UserError(f"{name.replace('_', ' ')} must be from 0 to 1, not {getattr(self, name)}.")
+        for names, (least, most) in _RANGES.items():
+            for name in names:
+                check_range(name, getattr(self, name), least, most)
 
     @property
     def anchors_per_cell(self) -> int:

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from deploy_rcnn.config import MAX_CLASSES, ModelConfig, Size
+from deploy_rcnn.config import MAX_CLASSES, MAX_SIDE, ModelConfig, Size, check_range
 from deploy_rcnn.errors import UserError
 
 T = TypeVar("T")
@@ -35,6 +35,14 @@ class Description:
             raise UserError(f"There are {len(self.classes)} classes, and the limit is {MAX_CLASSES}.")
         if repeated := [name for name, count in Counter(self.classes).items() if count > 1]:
             raise UserError(f"Two classes are named '{repeated[0]}'.")
+        if len(self.category_ids) != len(self.classes):
+            raise UserError(f"There are {len(self.classes)} classes, and {len(self.category_ids)} category ids.")
+        check_range("usual_size", self.usual_size or 1, 1, MAX_SIDE)
+
+    @classmethod
+    def numbered(cls, config: ModelConfig, classes: int) -> "Description":
+        """With numbers for the classes' names."""
+        return cls(config, tuple(map(str, range(classes))), tuple(range(classes)))
 
     @property
     def levels(self) -> int:

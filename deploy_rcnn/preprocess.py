@@ -24,7 +24,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError, UserError) as error:
+    except Exception as error:  # on a damaged file, Pillow's parsers raise nearly every kind
         raise UserError(f"Cannot read the image {path}: {error}") from error
 
 
@@ -41,12 +41,18 @@ def load_image(source: ImageSource) -> Image.Image:
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, Image.Image):
-        return _to_rgb(ImageOps.exif_transpose(source))
+        return _to_rgb(_turned_upright(source.copy()))
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"An image is a path, a PIL image or an RGB array, not {type(source).__name__}.")
     with _opened(Path(source)) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        return _to_rgb(_turned_upright(image))
+
+
+def _turned_upright(image: Image.Image) -> Image.Image:
+    image.getexif()  # which the image remembers
+    image.info.pop("exif", None)  # or Pillow would write the other tags back, and fail on those that a camera mistyped
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def decoding_problems(paths: Iterable[Path]) -> Iterator[str | None]:
@@ -103,8 +109,8 @@ class Prepared:
 
 def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = ()) -> Prepared:
     """Decode and resize. With `input_sizes`, the image goes into the smallest of them that holds it."""
-    image = load_image(source)
-    original = (image.height, image.width)
+    image = source if isinstance(source, np.ndarray) and _is_rgb(source) else load_image(source)
+    original = (image.height, image.width) if isinstance(image, Image.Image) else (image.shape[0], image.shape[1])
     height, width = resize.resized(original)
     input_size = resize.input_size(original)
     if input_sizes:
@@ -118,9 +124,15 @@ def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = (
     )
 
 
-def _resample(image: Image.Image, width_height: tuple[int, int], method: str) -> NDArray[Any]:
+def _is_rgb(pixels: np.ndarray) -> bool:
+    """Such an array, as from a video, need not go through Pillow on its way to OpenCV."""
+    return pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.size > 0
+
+
+def _resample(image: Image.Image | np.ndarray, width_height: tuple[int, int], method: str) -> NDArray[Any]:
     if method == "pillow":
-        return np.asarray(image.resize(width_height, Image.Resampling.BILINEAR))
+        picture = image if isinstance(image, Image.Image) else Image.fromarray(image)
+        return np.asarray(picture.resize(width_height, Image.Resampling.BILINEAR))
     import cv2
 
     if method == "opencv":

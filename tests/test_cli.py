@@ -31,6 +31,7 @@ def workspace(trained, tmp_path, monkeypatch):
     changed_onnx("m.onnx", "foreign.onnx", lambda model: model.ClearField("metadata_props"))
     newer = {"deploy_rcnn": json.dumps({"format_version": 99})}
     changed_onnx("m.onnx", "newer.onnx", lambda model: onnx.helper.set_model_props(model, newer))
+    Path("labels.json").write_text('{"images": []}')
     Path("nothing").mkdir()
     return tmp_path
 
@@ -83,6 +84,8 @@ def contents(folder):
         ("build m.onnx -o old.engine --max-ap-drop -1", "from 0 to 100"),
         ("predict m.onnx *.gif", "matches"),
         ("predict m.onnx a.jpg -o notes.txt", "must end in .json"),
+        ("predict m.onnx a.jpg --coco labels.json", "is no results file"),
+        ("eval m.onnx nothing --coco labels.json", "is no results file"),
         ("predict m.onnx cut.jpg -o r.csv", "cut.jpg"),
         ("parity m.onnx m.onnx", "give --data"),
         ("parity m.onnx m.onnx --data a.jpg --report old.onnx", "must end in .html"),

@@ -42,7 +42,12 @@ def named_files(folder):
     "words",
     [
         "export m.onnx -o old.onnx --precision fp16",
+        "export m.safetensors -o old.onnx",
         "build m.onnx -o old.onnx --lower-only",
+        "build m.onnx -o old.engine --size 128x192",
+        "train data --out new --model tiny --epochs 1",
+        "demo --out new",
+        "predict m.onnx data -o old.csv --coco old.json",
         "predict m.onnx data -o old.json",
         "predict m.onnx data --draw old",
         "predict m.onnx v.mp4 --draw old",
@@ -53,15 +58,20 @@ def named_files(folder):
         "bundle m.onnx -o new",
     ],
 )
-def test_a_full_disk_or_a_kill_in_mid_write_leaves_every_name_as_it_was(trained, tmp_path, words, killed):
+def test_a_full_disk_or_a_kill_in_mid_write_leaves_every_name_as_it_was(trained, tmp_path, words, killed, request):
+    if ".engine" in words:
+        request.getfixturevalue("toolchain")
     shutil.copy(trained.onnx, tmp_path / "m.onnx")
+    shutil.copy(trained.checkpoint, tmp_path / "m.safetensors")
     shutil.copytree(trained.data / "val", tmp_path / "data")
     with video_writer(tmp_path / "v.mp4", 10, (240, 320)) as add:
         add(np.asarray(picture()))
     (tmp_path / "old").mkdir()
-    for name in ("old.onnx", "old.json", "old.html", "old.npz", "old.jpg", "old/v.mp4", "old/val_0000.jpg"):
+    suffixes = ("onnx", "engine", "engine.json", "json", "csv", "html", "npz", "jpg")
+    for name in ("old/v.mp4", "old/val_0000.jpg", *(f"old.{suffix}" for suffix in suffixes)):
         (tmp_path / name).write_text('["earlier work"]')
-    before, result = named_files(tmp_path), capped(tmp_path, "RLIMIT_FSIZE", 2000, words, killed)
+    before = named_files(tmp_path)
+    result = capped(tmp_path, "RLIMIT_FSIZE", 300 if "train" in words else 2000, words, killed)
     assert result.returncode == (-signal.SIGXFSZ if killed else 2), result.stderr
     assert killed or "Cannot write" in result.stderr
     assert named_files(tmp_path) == before
@@ -85,6 +95,23 @@ def test_input_past_a_limit_is_refused_quickly_and_in_little_memory(tmp_path, na
     else:
         with (tmp_path / name).open("wb") as file:
             file.truncate(3 * 10**9)
+    result = capped(tmp_path, "RLIMIT_DATA", 10**9, "data .", seconds=30)
+    assert (result.returncode, message in result.stderr, result.stderr.count("\n")) == (2, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", "[" * 10**6, "not readable JSON"),
+        ("a.yaml", "[" * 10**6, "not readable YAML"),
+        ("a.yaml", "names: &a [*a]", "not readable YAML"),
+        ("a.yaml", "x0: &x0 [0, 0]" + "".join(f"\nx{n + 1}: &x{n + 1} [*x{n}, *x{n}]" for n in range(60)), "values"),
+        ("a.xml", "<a>" * 10**6 + "</a>" * 10**6, "Found no"),
+    ],
+    ids=["deep JSON", "deep YAML", "YAML in a circle", "YAML that doubles", "deep XML"],
+)
+def test_nesting_past_the_limit_is_refused_quickly_and_in_little_memory(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
     result = capped(tmp_path, "RLIMIT_DATA", 10**9, "data .", seconds=30)
     assert (result.returncode, message in result.stderr, result.stderr.count("\n")) == (2, True, 1)
 

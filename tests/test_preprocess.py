@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -32,8 +34,16 @@ def test_exif_orientation_6_is_turned_upright(tmp_path, suffix):
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, **{"quality": 95} if suffix != ".tif" else {})
     assert upright_size(path) == (120, 80)
-    for source in (path, Image.open(path)):
+    for source in (path, opened := Image.open(path), opened, load_image(path)):
         assert np.abs(np.asarray(load_image(source), int) - np.asarray(upright)).mean() < 4
+
+
+def test_a_mistyped_exif_tag_does_not_stop_a_photo_from_being_turned(tmp_path):
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    picture((20, 30)).save(path := tmp_path / "a.jpg", exif=exif)
+    assert load_image(path).size == load_image(Image.open(path)).size == (20, 30)
 
 
 @pytest.mark.parametrize(("mode", "suffix"), [("L", ".png"), ("P", ".png"), ("RGBA", ".png"), ("CMYK", ".tif")])
@@ -69,3 +79,11 @@ def test_a_box_comes_back_from_any_resize_to_where_its_pixels_were(method):
         seen = np.float32([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]])
         np.testing.assert_allclose(image.to_original(seen), [[x, y, x + 50, y + 40]], atol=0.6)
         np.testing.assert_allclose(image.to_network(image.to_original(seen)), seen, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["pillow", "opencv", "torchvision"])
+def test_an_array_in_any_memory_order_is_resized_as_its_picture_is(method):
+    image, resize = picture(), Resize(100, 200, method=method)
+    pixels = np.asarray(image)
+    for view in (pixels, np.asfortranarray(pixels), pixels[..., ::-1].copy()[..., ::-1]):
+        np.testing.assert_array_equal(prepare(view, resize).pixels, prepare(image, resize).pixels)

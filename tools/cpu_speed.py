@@ -178,7 +178,7 @@ def presets(dataset: Dataset, out: Path) -> None:
 
     source = dataset.samples[0].image
     for name, preset in PRESETS.items():
-        model = FasterRCNN(Description(preset.config, dataset.classes, ())).eval()
+        model = FasterRCNN(Description(preset.config, dataset.classes, dataset.category_ids)).eval()
         resize = preset.config.resize
         liven(model, partial(model, *map(torch.tensor, padded([prepare(source, resize.scaled(0.5))]))))
         graph = to_onnx(model)

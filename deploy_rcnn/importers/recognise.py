@@ -145,7 +145,7 @@ def import_model(source: Path | torch.nn.Module, hints: ImportHints) -> FasterRC
 def as_our_model(foreign: Foreign, hints: ImportHints) -> FasterRCNN:
     with torch.device("meta"):
         count = len(foreign.weights["box_head.logits.bias"]) - 1
-        expected = FasterRCNN(Description(foreign.config, tuple(map(str, range(count))), ())).state_dict()
+        expected = FasterRCNN(Description.numbered(foreign.config, count)).state_dict()
     state = convert(foreign, expected)  # before any remark, so that a bad file gets one message
     model = FasterRCNN(_describe(foreign, hints))
     model.load_state_dict(state)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from deploy_rcnn.description import METADATA_KEY, Description, parse_stored
@@ -33,9 +34,10 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def with_weights(description: Description, weights: dict[str, Tensor], source: Path) -> FasterRCNN:
+    with torch.device("meta"):  # so that a wrong description cannot fill the memory
+        shapes = {name: x.shape for name, x in FasterRCNN(description).state_dict().items()}
+    if odd := shapes.items() ^ {name: x.shape for name, x in weights.items()}.items():
+        raise UserError(f"The weights in {source} do not fit the model that it describes, first at {min(odd)[0]}.")
     model = FasterRCNN(description)
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(f"The weights in {source} do not fit the model that it describes. {error}") from error
+    model.load_state_dict(weights)
     return model.eval()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from deploy_rcnn.config import MAX_BATCH, MAX_SIDE, Size
+from deploy_rcnn.config import MAX_BATCH, MAX_SIDE, Size, check_range
 from deploy_rcnn.description import FORMAT_VERSION, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import sha256, write_files
@@ -75,8 +75,10 @@ class EngineDescription:
     def __post_init__(self) -> None:
         if self.library not in LIBRARY_NAMES:
             raise UserError(f"'{self.library}' is not a TensorRT library.")
-        if not self.input_sizes or not 1 <= self.batch <= MAX_BATCH or max(map(max, self.input_sizes)) > MAX_SIDE:
-            raise UserError("Its batch or its input sizes are impossible.")
+        check_range("batch", (self.batch, self.min_batch or 1), 1, MAX_BATCH)
+        check_range("input_sizes", (self.input_sizes, self.min_size or 1), 1, MAX_SIDE)
+        if not self.shapes.accepted_sizes:
+            raise UserError("Its range of sizes is empty.")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def description_path(engine: Path) -> Path:
 
 def write_engine(engine: Engine) -> None:
     text = msgspec.json.format(msgspec.json.encode(engine.description))
-    write_files({engine.path: engine.plan, description_path(engine.path): text + b"\n"})
+    # Replacing a large file takes a while. With the plan last, a kill in that time still leaves a matching pair.
+    write_files({description_path(engine.path): text + b"\n", engine.path: engine.plan})
 
 
 def read_engine(path: Path) -> Engine:

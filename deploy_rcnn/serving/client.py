@@ -19,7 +19,10 @@ OUTPUTS = ("num_detections", "detection_boxes", "detection_scores", "detection_c
 
 
 def load(path: Path) -> Image.Image:
-    image = ImageOps.exif_transpose(Image.open(path))
+    image: Image.Image = Image.open(path)
+    image.getexif()  # which the image remembers
+    image.info.pop("exif", None)  # or Pillow would write the other tags back, and fail on those that a camera mistyped
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGB")

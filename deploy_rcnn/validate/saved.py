@@ -5,7 +5,6 @@ The file is a NumPy archive. It holds the resized pixels, so the two machines' i
 
 import io
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -100,7 +99,7 @@ class _Saved(Backend):
         try:
             with zipfile.ZipFile(self._path) as archive, archive.open(f"{name}.npy") as file:
                 return np.lib.format.read_array(file)
-        except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, NotImplementedError) as error:
+        except Exception as error:  # on a damaged archive, zipfile, zlib and NumPy raise nearly every kind
             raise UserError(f"{self._path} is not a whole file from `parity --save` ({error}).") from error
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:

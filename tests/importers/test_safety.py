@@ -63,6 +63,11 @@ def test_a_python_config_that_only_running_could_tell_is_refused(text):
         read_python_config(text, "x.py")
 
 
+def test_a_python_config_that_doubles_itself_is_refused():
+    with pytest.raises(UserError, match="1,000,000 values"):
+        read_python_config("a = 1" + "\na = [a, a]" * 60, "x.py")
+
+
 def test_detectron2_needs_its_config_and_takes_only_plain_yaml(tmp_path):
     torch.save({"model": {"proposal_generator.rpn_head.conv.weight": torch.ones(1)}}, tmp_path / "m.pth")
     with pytest.raises(UserError, match=r"no config\.yaml beside it.*--config"):

@@ -64,7 +64,7 @@ def test_what_cannot_be_traced_or_is_still_learning_its_statistics_is_left_alone
 def test_large_maps_give_the_pyramid_the_same_values_and_gradients(monkeypatch):
     monkeypatch.setattr(acceleration, "LARGE_MAP", 0)
     torch.manual_seed(0)
-    model = FasterRCNN(Description(PRESETS["mobile"].config, ("a",), ())).to(memory_format=torch.channels_last)
+    model = FasterRCNN(Description.numbered(PRESETS["mobile"].config, 1)).to(memory_format=torch.channels_last)
     maps = [x.detach() for x in model.backbone(torch.randn(2, 3, 64, 96))]
     results = []
     for pyramid in (model.pyramid, acceleration.accelerated(model).pyramid):

@@ -113,7 +113,7 @@ def untuned(setting: Setting) -> Iterator[Row]:
         "1000 objects": (replace(standard, max_detections=1000), setting.classes, setting.size),
     }
     for what, (config, classes, size) in cases.items():
-        model = FasterRCNN(Description(config, tuple(map(str, range(classes))), ())).eval().to(setting.device)
+        model = FasterRCNN(Description.numbered(config, classes)).eval().to(setting.device)
         images = torch.tensor(setting.pixels(config.resize.padded(size))[None], device=setting.device)
         liven(model, partial(model, images, images.new_tensor([size], dtype=torch.int32)))
         yield {"what": what, **_ours(setting, model, "fp16", size=size)}
