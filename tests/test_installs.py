@@ -1,4 +1,4 @@
-"""The wheel in clean environments outside the checkout, on Python 3.10, with the oldest release of each dependency."""
+"""Clean installs outside the checkout, on Python 3.10, with the oldest release of each dependency."""
 
 import json
 import os
@@ -33,16 +33,8 @@ def project():
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--quiet",
-        "--no-deps",
-        ROOT,
-        cwd=(folder := tmp_path_factory.mktemp("wheel")),
-    )
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT, cwd=folder)
     return next(folder.glob("*.whl"))
 
 
@@ -58,6 +50,12 @@ def test_the_wheel_holds_the_plugins_the_type_marks_and_the_page(wheel):
     assert wanted | {"deploy_rcnn/validate/report.html"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
+def test_the_runtime_group_is_the_dependencies_without_pytorchs(project):
+    of_pytorch = ("onnxscript", "safetensors", "timm", "torch")
+    needs = [x for x in project["project"]["dependencies"] if not x.startswith(of_pytorch)]
+    assert project["dependency-groups"]["runtime"] == needs
+
+
 def test_the_runtime_alone_quantises_builds_runs_and_compares_with_no_pytorch(project, wheel, trained, tmp_path):
     runtime = [
         *oldest(project["dependency-groups"]["runtime"]),
@@ -68,27 +66,17 @@ def test_the_runtime_alone_quantises_builds_runs_and_compares_with_no_pytorch(pr
     assert (parts["torch"], parts["Python"][:5]) == (None, "3.10.")
     data = ["--data", trained.data / "val"]
     for precision in ("fp16", "int8"):
-        run(
-            program,
-            "export",
-            trained.onnx,
-            "-o",
-            f"{precision}.onnx",
-            "--precision",
-            precision,
-            *data,
-            "--max-ap-drop",
-            5,
-            cwd=tmp_path,
-        )
+        options = ["--precision", precision, *data, "--max-ap-drop", 5]
+        run(program, "export", trained.onnx, "-o", f"{precision}.onnx", *options, cwd=tmp_path)
     run(program, "build", "int8.onnx", "-o", "m.engine", "--size", "128x192", cwd=tmp_path)
     run(program, "parity", trained.onnx, "fp16.onnx", "int8.onnx", *data, "--report", "r.html", cwd=tmp_path)
     run(program, "predict", "int8.onnx", trained.images[0], "--draw", "drawn", cwd=tmp_path)
     assert json.loads(run(program, "eval", "int8.onnx", trained.data, "--json", cwd=tmp_path))["ap50"] > 0.9
 
 
-def test_a_plain_install_runs_the_demo(project, wheel, tmp_path):
+def test_an_install_from_git_runs_the_demo(project, tmp_path):
+    """It installs the last commit."""
     needs = [x for x in project["project"]["dependencies"] if not x.startswith("cuda-bindings")]  # PyTorch pins that
-    program = environment(tmp_path, [wheel, *oldest(needs)]) / "deploy-rcnn"
+    program = environment(tmp_path, [f"git+{ROOT.as_uri()}", *oldest(needs)]) / "deploy-rcnn"
     assert "pass: demo/run/model.onnx" in run(program, "demo", cwd=tmp_path)
     assert len(list((tmp_path / "demo/detections").iterdir())) == 48

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,16 +12,20 @@ import torch
 from PIL import Image
 
 from deploy_rcnn import ImportHints, workflows
+from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.import_hints import NO_HINTS
+from deploy_rcnn.importers.from_torchvision import published_weights
 from deploy_rcnn.preprocess import prepare
 from tests.support import torchvision_models
+from tests.support.manual import run_page
 from tests.support.pictures import assert_same, found_in
 
 pytestmark = pytest.mark.frameworks
 
 ENVIRONMENTS = Path(__file__).parents[2] / ".frameworks"
+NAMES = ("cat", "dog", "hen", "pig")
 SMALL = {"INPUT.MIN_SIZE_TEST": 330, "INPUT.MAX_SIZE_TEST": 500, "MODEL.RPN.POST_NMS_TOPK_TEST": 200}
 D2 = "COCO-Detection/faster_rcnn_{}.yaml".format
 MM3, MM2 = "faster_rcnn/faster-rcnn_{}_1x_coco.py".format, "faster_rcnn/faster_rcnn_{}_1x_coco.py".format
@@ -81,19 +86,30 @@ def assert_deploys(checkpoint, hints, pixels, expected):
         path.unlink()
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
-    framework, config, overrides = CASES[case]
+def run_oracle(framework, config, overrides, out, photographs):
     python = ENVIRONMENTS / ("mmdet2" if framework == "mmdetection2" else "current") / "bin/python"
     if not python.exists():
         pytest.skip("needs the real frameworks, which `make test-frameworks` installs")
-    script = [python, Path(__file__).with_name("oracle.py"), framework, tmp_path, config, json.dumps(overrides)]
+    out.mkdir(exist_ok=True)
+    script = [python, Path(__file__).with_name("oracle.py"), framework, out, config, json.dumps(overrides)]
     # With more threads, these older PyTorch builds give other results from run to run on a busy machine.
-    subprocess.run(
-        [*script, *photographs],
-        check=True,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ENVIRONMENTS.parent)},
-    )
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ENVIRONMENTS.parent)}
+    subprocess.run([*script, *photographs], check=True, env=environment)
+
+
+def write_labels(path, photographs):
+    labels = {
+        "images": [{"id": number, "file_name": photograph.name} for number, photograph in enumerate(photographs)],
+        "categories": [{"id": number + 1, "name": name} for number, name in enumerate(NAMES)],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 9, 9]}],
+    }
+    path.write_text(json.dumps(labels))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
+    framework = CASES[case][0]
+    run_oracle(*CASES[case], tmp_path, photographs)
 
     hints = ImportHints(boxes_only="Mask" in case)
     for checkpoint in sorted(tmp_path.glob("model.p*")):
@@ -103,14 +119,9 @@ def test_detectron2_and_mmdetection(case, photographs, toolchain, tmp_path):
             np.testing.assert_array_equal(image.pixels, theirs["pixels"])
             expected = Detections(image.to_network(theirs["boxes"]), theirs["scores"], theirs["labels"], ())
             assert_same(expected, found_in(backend, image.pixels), at_least=50)
-    assert backend.description.classes == (tuple("0123") if framework == "detectron2" else ("cat", "dog", "hen", "pig"))
+    assert backend.description.classes == (tuple("0123") if framework == "detectron2" else NAMES)
 
-    labels = {
-        "images": [{"id": number, "file_name": path.name} for number, path in enumerate(photographs)],
-        "categories": [{"id": number + 1, "name": name} for number, name in enumerate(("cat", "dog", "hen", "pig"))],
-        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 9, 9]}],
-    }
-    (tmp_path / "labels.json").write_text(json.dumps(labels))
+    write_labels(tmp_path / "labels.json", photographs)
     data = {"data": tmp_path / "labels.json", "images": photographs[0].parent}
     assert workflows.parity(tmp_path / "results.json", checkpoint, hints=hints, **data).import_verified
     assert_deploys(checkpoint, hints, image.pixels, expected)
@@ -132,3 +143,28 @@ def test_torchvision(name, photographs, toolchain, tmp_path):
         assert_same(expected, found_in(backend, pixels), at_least=50)
     assert workflows.parity(checkpoint, checkpoint, data=photographs[:1], hints=hints).import_verified
     assert_deploys(checkpoint, hints, pixels, expected)
+
+
+def test_the_manuals_page_runs(photographs, command, tmp_path, monkeypatch):
+    """On ResNet-18s. One of them also lies in PyTorch's cache, in place of the published weights."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    small = {**SMALL, "MODEL.RESNETS.DEPTH": 18, "MODEL.RESNETS.RES2_OUT_CHANNELS": 64}
+    run_oracle("detectron2", D2("R_50_FPN_1x"), small, Path("output"), photographs)
+    small = {"model.backbone.depth": 18, "model.neck.in_channels": [64, 128, 256, 512]}
+    run_oracle("mmdetection3", MM3("r50_fpn"), small, Path("work_dir"), photographs)
+    model = torchvision_models.make("resnet18", np.asarray(Image.open(photographs[0])))
+    cached = Path("hub/checkpoints", published_weights("fasterrcnn_resnet50_fpn_v2").url.rpartition("/")[2])
+    cached.parent.mkdir(parents=True)
+    for path in ("torchvision.pth", cached):
+        torch.save(model.state_dict(), path)
+    Path("output/model.pth").rename("output/model_final.pth")
+    Path("output/results.json").rename("coco_instances_results.json")
+    Path("work_dir/model.pth").rename("work_dir/epoch_12.pth")
+    Path("names.txt").write_text("\n".join(NAMES))
+    Path("photos").mkdir()
+    for path in photographs:
+        shutil.copy(path, "photos")
+    write_labels(Path("instances_val.json"), photographs)
+    write_shapes(Path("my_data"), {"train": 2, "val": 1})
+    run_page("importing", command, lambda words: [*words, "--epochs", "1"] if "train" in words else words, model=model)

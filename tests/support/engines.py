@@ -108,6 +108,8 @@ class StandIn:
             if not self.capturable:
                 raise UserError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
             return graph
+        if function == "cuDeviceGetName":
+            return self.gpu.name.encode()
         if function == "cuGraphLaunch":
             self.queues[arguments[1]] += arguments[0]
         return arguments[0] if function == "cuGraphInstantiate" else 1
