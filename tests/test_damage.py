@@ -129,3 +129,10 @@ def test_coco_results(tmp_path, damage):
     dataset, path = read_dataset(tmp_path / "data"), tmp_path / "r.json"
     whole = json.dumps([{"image_id": 1, "category_id": 2, "bbox": [1, 2, 3, 4], "score": 0.5}]).encode()
     assert_survives(whole, damage, path.write_bytes, lambda: read_results(path, dataset))
+
+
+def test_coco_results_that_are_not_finite_are_refused(tmp_path):
+    write_shapes(tmp_path / "data", {"val": 2})
+    (tmp_path / "r.json").write_text('[{"image_id": 1, "category_id": 2, "bbox": [1, 2, 3, 4], "score": NaN}]')
+    with pytest.raises(UserError, match="not finite, for the image 1"):
+        read_results(tmp_path / "r.json", read_dataset(tmp_path / "data"))

@@ -166,22 +166,16 @@ def accuracy(dataset: Dataset, out: Path) -> None:
 
 def presets(dataset: Dataset, out: Path) -> None:
     """Milliseconds an image in the network alone, with lively random weights and every layer that can be in INT8."""
-    import torch
-
-    from deploy_rcnn.description import Description
     from deploy_rcnn.export import to_onnx
-    from deploy_rcnn.model.faster_rcnn import FasterRCNN
     from deploy_rcnn.precision.gate import Evidence
     from deploy_rcnn.precision.reduction import Reduction
     from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
-    from tools.liven import liven
+    from tools.large_inputs import lively_model
 
     source = dataset.samples[0].image
     for name, preset in PRESETS.items():
-        model = FasterRCNN(Description(preset.config, dataset.classes, dataset.category_ids)).eval()
         resize = preset.config.resize
-        liven(model, partial(model, *map(torch.tensor, padded([prepare(source, resize.scaled(0.5))]))))
-        graph = to_onnx(model)
+        graph = to_onnx(lively_model(name, len(dataset.classes), source))
         backends = {"fp32": OnnxBackend(graph, "cpu")}
         backends["int8"] = OnnxBackend(Reduction(graph, Evidence([source], [])).int8_without([]), "cpu")
         for scale, batch in product((0.5, 1), (1, 8)):

@@ -1,107 +1,163 @@
-"""Each command as a whole process, on some input and on ten times as much.
+"""Each command as a whole process, and each Python entry point, on some input and on ten times as much.
 
-python -m tools.interface_speed MODEL.onnx DATA OUT
+python -m tools.interface_speed CHECKPOINT DATA OUT [PART...]
 
-MODEL is a `mobile` export, and DATA the labelled folder that it was trained on. OUT is for scratch files.
+CHECKPOINT is a `mobile` model, and DATA the labelled folder that it was trained on. OUT is a new folder for scratch
+files. The parts are `once`, `images`, `boxes`, `classes` and `python`.
 """
 
-import json
-import os
 import subprocess
 import sys
-import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from deploy_rcnn import Detector, workflows
-from deploy_rcnn.data import Sample, read_dataset
+from deploy_rcnn import Detector, FastRCNN, ProposalGenerator, workflows
+from deploy_rcnn.data import Dataset, read_dataset
+from deploy_rcnn.preprocess import load_image, prepare
+from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
+from deploy_rcnn.runtime.pipeline import padded
+from tools import large_inputs
+from tools.cpu_speed import side_by_side
 
-IMAGES = 50
-COCO_IMAGES = 120_000
-COCO_BOXES = 860_000
-
-
-def timed(name: str, *words: object, program: tuple[str, ...] = ("-m", "deploy_rcnn")) -> None:
-    """A new process is asked for its own peak, since its parent's would be counted in otherwise."""
-    started = time.perf_counter()
-    launcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
-    launcher += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss // 1024)"
-    peak = subprocess.check_output([sys.executable, "-S", "-c", launcher, sys.executable, *program, *map(str, words)])
-    print(f"{name}: {time.perf_counter() - started:.2f} s, {int(peak)} MB", flush=True)
-
-
-def write_coco(folder: Path, sources: list[Path], annotations: list[dict], classes: list[str]) -> Path:
-    """The images are links."""
-    folder.mkdir(parents=True)
-    for number, source in enumerate(sources):
-        os.symlink(source.absolute(), f"{folder}/{number}.jpg")  # noqa: PTH211
-    images = [{"id": number, "file_name": f"{number}.jpg"} for number in range(len(sources))]
-    categories = [{"id": number, "name": name} for number, name in enumerate(classes)]
-    with (folder / "labels.json").open("w") as file:
-        file.write(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
-    return folder
+IMAGES = 200
+FEW_IMAGES = 50
+# A process's peak starts at its parent's size, so a small one stands between.
+LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+done = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+assert done.returncode in (0, 3), done.stderr
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 
 
-def repeated(folder: Path, samples: list[Sample], classes: list[str]) -> Path:
-    annotations = [
-        {"image_id": number, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-        for number, sample in enumerate(samples)
-        for (x1, y1, x2, y2), label in zip(sample.boxes.tolist(), sample.labels.tolist(), strict=True)
-    ]
-    return write_coco(folder, [sample.image for sample in samples], annotations, classes)
+@dataclass(frozen=True)
+class Given:
+    checkpoint: Path
+    onnx: Path
+    dataset: Dataset
+    out: Path
+
+    @property
+    def files(self) -> list[Path]:
+        return [sample.image for sample in self.dataset.samples[:FEW_IMAGES]]
 
 
-def large_coco(folder: Path, share: float) -> Path:
-    """As COCO's training set, with a polygon of 12 points for each box."""
-    rng = np.random.default_rng(0)
-    count = int(share * COCO_IMAGES)
-    outline = rng.uniform(0, 480, 24).round(2).tolist()
-    annotations = [
-        {"id": n, "image_id": n % count, "category_id": n % 80, "bbox": box, "iscrowd": 0, "segmentation": [outline]}
-        for n, box in enumerate(rng.uniform(1, 240, (int(share * COCO_BOXES), 4)).round(2).tolist())
-    ]
-    Image.new("RGB", (640, 480)).save(blank := folder.with_suffix(".jpg"))
-    return write_coco(folder, [blank] * count, annotations, [f"class {number}" for number in range(80)])
+def timed(name: str, *words: object) -> float:
+    command = [sys.executable, "-m", "deploy_rcnn", *map(str, words)]
+    seconds, peak = map(float, subprocess.check_output([sys.executable, "-S", "-c", LAUNCHER, *command]).split())
+    print(f"{name}: {seconds:.2f} s, {peak:.0f} MB", flush=True)
+    return seconds
 
 
-def main(model: Path, data: Path, out: Path) -> None:
-    dataset = read_dataset(data)
-    some = dataset.samples[:IMAGES]
-    classes = list(dataset.classes)
+def network_alone(given: Given) -> Callable[[], object]:
+    """The ONNX file on inputs that are ready."""
+    backend = OnnxBackend(given.onnx, "cpu")
+    inputs = [padded([prepare(file, backend.description.config.resize)]) for file in given.files]
+    return lambda: [backend.infer(*pair) for pair in inputs]
+
+
+def once(given: Given) -> None:
+    onnx, out, image = given.onnx, given.out, given.files[0]
     timed("--help", "--help")
-    timed("predict, one image", "predict", model, some[0].image)
-    timed("export in fp16", "export", model, "-o", out / "half.onnx", "--precision", "fp16")
-    timed("bundle", "bundle", model, "-o", out / "bundle")
-    for times in (1, 10):
-        folder = repeated(out / f"x{times}", some * times, classes)
-        count = times * len(some)
-        timed(f"data, {count} images", "data", folder)
-        timed(f"predict, {count} images", "predict", model, folder, "-o", out / "found.csv")
-        timed(f"eval, {count} images", "eval", model, folder)
-        if times == 1:
-            timed(f"parity, {count} images", "parity", model, model, "--data", folder)
+    timed("doctor", "doctor")
+    timed("predict, one image", "predict", onnx, image)
+    timed("predict, one image, checkpoint", "predict", given.checkpoint, image)
+    timed(
+        "predict, 20 photographs of 12 MP", "predict", onnx, large_inputs.photographs(out / "large", given.dataset, 20)
+    )
+    timed("export, mobile", "export", given.checkpoint, "-o", out / "again.onnx")
+    large = large_inputs.lively_checkpoint(out / "r50.safetensors", "r50-fpn", 80, image)
+    timed("export, r50-fpn", "export", large, "-o", out / "r50.onnx")
+    for precision in ("fp16", "int8"):
+        options = ("--precision", precision, "--data", given.dataset.path)
+        timed(f"export, {precision}", "export", onnx, "-o", out / f"{precision}.onnx", *options)
+    timed("build, mobile", "build", onnx, "-o", out / "model.engine")
+    timed("build, r50-fpn", "build", out / "r50.onnx", "-o", out / "r50.engine")
+    timed("bundle", "bundle", onnx, "-o", out / "bundle")
+    timed("bench", "bench", onnx)
+    timed("demo", "demo", "--out", out / "demo")
 
-    network = workflows.bench(model, data=folder, device="cpu")[0].timing.parts["network"].median_ms
-    with Detector(model, "cpu") as detector:
-        files = [sample.image for sample in some * 4]
-        for name, run in (("a list", lambda: detector(files)), ("one by one", lambda: list(map(detector, files)))):
-            started = time.perf_counter()
-            run()
-            each = 1000 * (time.perf_counter() - started) / len(files)
-            print(f"Detector, {name}: {each:.1f} ms an image, {each / network - 1:+.0%} on the network's {network:.1f}")
 
-    # Without the images: their sizes are taken as known, and all else is as in any command.
-    script = "import sys, pathlib; from deploy_rcnn.data import read_dataset, records; "
-    script += "records.upright_size = lambda _: (480, 640); read_dataset(pathlib.Path(sys.argv[1]))"
+def images(given: Given) -> None:
+    onnx, out = given.onnx, given.out
+    spent: dict[str, list[float]] = {}
+    for count in (IMAGES, 10 * IMAGES):
+        folder = large_inputs.repeated(out / f"images{count}", given.dataset, count)
+        commands = {
+            "data": ("data", folder),
+            "predict": ("predict", onnx, folder, "-o", out / "found.csv"),
+            "predict --draw": ("predict", onnx, folder, "--draw", out / "drawn"),
+            "predict, video": ("predict", onnx, large_inputs.film(out / "film.mp4", given.dataset, count)),
+            "eval": ("eval", onnx, folder),
+            "parity": ("parity", given.checkpoint, onnx, "--data", folder),
+            "train": ("train", folder, "--out", out / f"run{count}", "--model", "tiny", "--epochs", 1),
+        }
+        for name, words in commands.items():
+            spent.setdefault(name, []).append(timed(f"{name}, {count} images", *words))
+    network = side_by_side({"": network_alone(given)})[""] / len(given.files)
+    for name, (few, many) in spent.items():
+        each = (many - few) / (9 * IMAGES)
+        print(f"{name}: {1000 * each:.1f} ms an image, {each / network - 1:+.0%} on the network's {1000 * network:.1f}")
     for share in (0.1, 1):
-        timed(
-            f"reading COCO, {int(share * COCO_IMAGES)} images",
-            large_coco(out / f"coco{share}x", share),
-            program=("-c", script),
-        )
+        timed(f"data, {share} of COCO's size", "data", large_inputs.like_coco(out / f"coco{share}x", share))
+
+
+def _with_labels(given: Given, name: str, model: Path, boxes: int, classes: int) -> None:
+    folder = large_inputs.with_random_boxes(given.out / name, given.files, boxes * len(given.files), classes)
+    timed(f"data, {name}", "data", folder)
+    timed(f"predict, {name}", "predict", model, folder, "--threshold", 0, "-o", given.out / "found.json")
+    timed(f"eval, {name}", "eval", model, folder)
+    timed(f"parity, {name}", "parity", model, model, "--data", folder)
+    timed(f"train, {name}", "train", folder, "--out", folder / "run", "--model", "tiny", "--epochs", 1)
+
+
+def boxes(given: Given) -> None:
+    """As many labels an image as the model may find."""
+    checkpoint = large_inputs.lively_checkpoint(given.out / "lively.safetensors", "mobile", 3, given.files[0])
+    for count in (100, 1000):
+        model = workflows.export(checkpoint, given.out / f"{count}.onnx", max_detections=count, proposals=2 * count)
+        _with_labels(given, f"{count} boxes", model, count, 3)
+
+
+def classes(given: Given) -> None:
+    for count in (80, 800):
+        checkpoint = large_inputs.lively_checkpoint(given.out / f"{count}.safetensors", "mobile", count, given.files[0])
+        timed(f"export, {count} classes", "export", checkpoint, "-o", model := checkpoint.with_suffix(".onnx"))
+        _with_labels(given, f"{count} classes", model, 20, count)
+
+
+def python(given: Given) -> None:
+    files = given.files
+    arrays = [np.asarray(load_image(file)) for file in files]
+    detector, eager = Detector(given.onnx, "cpu"), Detector(given.checkpoint, "cpu")
+    propose, classify = ProposalGenerator(given.checkpoint, "cpu"), FastRCNN(given.checkpoint, "cpu")
+    found = [each.from_score(0.5) for each in detector(files)]
+    proposals = [propose(file).boxes for file in files]
+    runs: dict[str, Callable[[], object]] = {
+        "the network alone": network_alone(given),
+        "Detector, a list of files": lambda: detector(files),
+        "Detector, file by file": lambda: list(map(detector, files)),
+        "Detector, array by array": lambda: list(map(detector, arrays)),
+        "Detector, checkpoint, a list of files": lambda: eager(files),
+        "ProposalGenerator": lambda: list(map(propose, files)),
+        "FastRCNN": lambda: list(map(classify, files, proposals)),
+        "Detections.draw": lambda: [each.draw() for each in found],
+    }
+    for name, seconds in side_by_side(runs).items():
+        print(f"{name}: {1000 * seconds / len(files):.1f} ms an image")
+
+
+def main(checkpoint: str, data: str, out: str, *parts: str) -> None:
+    Path(out).mkdir(parents=True)
+    onnx = workflows.export(checkpoint, Path(out) / "model.onnx")
+    for part in (once, images, boxes, classes, python):
+        if part.__name__ in parts or not parts:
+            part(Given(Path(checkpoint), onnx, read_dataset(Path(data)), Path(out)))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """A COCO results file: a flat list of detections."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ def read_results(path: Path, dataset: Dataset) -> dict[Sample, list[Result]]:
         raise UserError(f"{path} is not a COCO results file, which is a list of detections: {error}.") from error
     by_id: dict[str, list[Result]] = defaultdict(list)
     for result in results:
+        if not math.isfinite(result.score + sum(result.bbox)):
+            raise UserError(f"{path} has a box or a score that is not finite, for the image {result.image_id}.")
         by_id[str(result.image_id)].append(result)
     splits = {name: {str(sample.image_id): sample for sample in samples} for name, samples in dataset.splits.items()}
     fitting = {name: samples for name, samples in splits.items() if set(by_id) <= set(samples)}
