@@ -50,6 +50,7 @@ CASES = {
             "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,
             "MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIPool",
             "INPUT.FORMAT": "RGB",
+            "TEST.DETECTIONS_PER_IMAGE": 80,  # the 100th and the 101st tie, so rounding would choose between them
         },
     ),
     "MMDetection 3 pytorch": ("mmdetection3", MM3("r50_fpn"), {}),
