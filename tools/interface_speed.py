@@ -3,7 +3,7 @@
 python -m tools.interface_speed CHECKPOINT DATA OUT [PART...]
 
 CHECKPOINT is a `mobile` model, and DATA the labelled folder that it was trained on. OUT is a new folder for scratch
-files. The parts are `once`, `images`, `boxes`, `classes` and `python`.
+files. The parts are `once`, `images`, `boxes`, `classes`, `overhead` and `python`.
 """
 
 import subprocess
@@ -46,11 +46,10 @@ class Given:
         return [sample.image for sample in self.dataset.samples[:FEW_IMAGES]]
 
 
-def timed(name: str, *words: object) -> float:
+def timed(name: str, *words: object) -> None:
     command = [sys.executable, "-m", "deploy_rcnn", *map(str, words)]
     seconds, peak = map(float, subprocess.check_output([sys.executable, "-S", "-c", LAUNCHER, *command]).split())
     print(f"{name}: {seconds:.2f} s, {peak:.0f} MB", flush=True)
-    return seconds
 
 
 def network_alone(given: Given) -> Callable[[], object]:
@@ -84,7 +83,6 @@ def once(given: Given) -> None:
 
 def images(given: Given) -> None:
     onnx, out = given.onnx, given.out
-    spent: dict[str, list[float]] = {}
     for count in (IMAGES, 10 * IMAGES):
         folder = large_inputs.repeated(out / f"images{count}", given.dataset, count)
         commands = {
@@ -97,11 +95,7 @@ def images(given: Given) -> None:
             "train": ("train", folder, "--out", out / f"run{count}", "--model", "tiny", "--epochs", 1),
         }
         for name, words in commands.items():
-            spent.setdefault(name, []).append(timed(f"{name}, {count} images", *words))
-    network = side_by_side({"": network_alone(given)})[""] / len(given.files)
-    for name, (few, many) in spent.items():
-        each = (many - few) / (9 * IMAGES)
-        print(f"{name}: {1000 * each:.1f} ms an image, {each / network - 1:+.0%} on the network's {1000 * network:.1f}")
+            timed(f"{name}, {count} images", *words)
     for share in (0.1, 1):
         timed(f"data, {share} of COCO's size", "data", large_inputs.like_coco(out / f"coco{share}x", share))
 
@@ -130,6 +124,21 @@ def classes(given: Given) -> None:
         _with_labels(given, f"{count} classes", model, 20, count)
 
 
+def overhead(given: Given) -> None:
+    """Whole calls, with opening the model and reading the labels, beside the network on as many images."""
+    turns = 20
+    folder = large_inputs.repeated(given.out / "overhead", given.dataset, turns * FEW_IMAGES)
+    network = network_alone(given)
+    runs: dict[str, Callable[[], object]] = {
+        "the network alone": lambda: [network() for _ in range(turns)],
+        "predict": lambda: workflows.predict(given.onnx, folder, output=given.out / "found.csv", device="cpu"),
+        "eval": lambda: workflows.evaluate(given.onnx, folder, device="cpu"),
+    }
+    times = side_by_side(runs, 3)
+    for name, seconds in times.items():
+        print(f"{name}, {turns * FEW_IMAGES} images: {seconds:.2f} s, {seconds / times['the network alone'] - 1:+.0%}")
+
+
 def python(given: Given) -> None:
     files = given.files
     arrays = [np.asarray(load_image(file)) for file in files]
@@ -154,7 +163,7 @@ def python(given: Given) -> None:
 def main(checkpoint: str, data: str, out: str, *parts: str) -> None:
     Path(out).mkdir(parents=True)
     onnx = workflows.export(checkpoint, Path(out) / "model.onnx")
-    for part in (once, images, boxes, classes, python):
+    for part in (once, images, boxes, classes, overhead, python):
         if part.__name__ in parts or not parts:
             part(Given(Path(checkpoint), onnx, read_dataset(Path(data)), Path(out)))
 
