@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn import contract
-from deploy_rcnn.export.symbolic import decompositions
+from deploy_rcnn.export.symbolic import OpsAsNodes
 from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.runtime.onnx_file import describe
@@ -28,7 +28,8 @@ class _Flat(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[Tensor, ...]:
-        tensors = self.model(images, image_sizes).named()
+        with OpsAsNodes():
+            tensors = self.model(images, image_sizes).named()
         return tuple(tensors[name] for name in self.names)
 
 
@@ -52,7 +53,7 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
             prefer_deferred_runtime_asserts_over_guards=True,
         )
         exported: Any = torch.onnx.export(
-            program.run_decompositions(decompositions()),
+            program,
             input_names=contract.INPUTS,
             output_names=names,
             opset_version=contract.OPSET,
