@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from deploy_rcnn.errors import UserError
 
@@ -29,9 +29,9 @@ _RANGES = {
 }
 
 
-def check_range(name: str, value: float | Sequence[Any], least: float, most: float) -> None:
+def check_range(name: str, value: float | tuple | list, least: float, most: float) -> None:
     """`value` is a number, or any nesting of rows of numbers."""
-    if isinstance(value, Sequence):
+    if isinstance(value, tuple | list):
         if not value:
             raise UserError(f"{name.replace('_', ' ')} cannot be empty.")
         for part in value:
@@ -162,6 +162,7 @@ class ModelConfig:
     max_detections: int = 100
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "sampling_ratio", max(0, self.sampling_ratio))  # the frameworks also write 0 as -1
         for names, (least, most) in _RANGES.items():
             for name in names:
                 check_range(name, getattr(self, name), least, most)

@@ -20,7 +20,7 @@ OP_TYPES = {
 
 
 class OpsAsNodes(TorchFunctionMode):
-    """For the time of tracing. To swap the ops afterwards, PyTorch would trace the whole model twice more."""
+    """Swaps the ops while the model is traced. To swap them afterwards, PyTorch would trace it again."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for op, op_type in OP_TYPES.items():

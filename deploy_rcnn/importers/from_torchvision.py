@@ -183,7 +183,7 @@ def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
         proposals=rpn._post_nms_top_n["testing"],
         proposal_nms_iou=rpn.nms_thresh,
         min_proposal_size=rpn.min_size,
-        sampling_ratio=max(pool.sampling_ratio, 0),
+        sampling_ratio=pool.sampling_ratio,
         canonical_size=getattr(pool, "canonical_scale", 224) * 2 ** (4 - getattr(pool, "canonical_level", 4)),
         delta_weights=tuple(heads.box_coder.weights),
         score_threshold=heads.score_thresh,

@@ -10,11 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from deploy_rcnn import Detections, Detector, UserError, workflows
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.description import parse_stored
+from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.runtime.engine_file import EngineDescription
+from deploy_rcnn.train.state import load_state
 from deploy_rcnn.workflows.training import learn_only
 from tests.support.pictures import assert_same
 
@@ -42,6 +45,25 @@ def test_an_engines_description_gives_its_shapes_and_a_newer_one_is_refused():
     assert (described.model.precision, described.lowering) == ("fp32", "plugin-free")
     with pytest.raises(UserError, match=r"model\.engine\.json has format version 2"):
         parse_stored(text.replace('"format_version": 1', '"format_version": 2'), EngineDescription, path)
+
+
+def edited(source, folder, old, new):
+    with safetensors.safe_open(source, "np") as file:
+        metadata = {key: text.replace(old, new) for key, text in file.metadata().items()}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(source), folder / source.name, metadata)
+    return folder / source.name
+
+
+@pytest.mark.parametrize(("name", "load"), [("best", load_checkpoint), ("last", load_state)])
+def test_a_newer_checkpoint_or_run_is_refused_by_name(tmp_path, name, load):
+    path = edited(RUN / f"{name}.safetensors", tmp_path, '"format_version":1', '"format_version":2')
+    with pytest.raises(UserError, match=f"{name}.safetensors has format version 2"):
+        load(path)
+
+
+def test_a_sampling_ratio_of_minus_one_opens_as_adaptive(tmp_path):
+    path = edited(FIRST / "model.safetensors", tmp_path, '"sampling_ratio":2', '"sampling_ratio":-1')
+    assert load_checkpoint(path).description.config.sampling_ratio == 0
 
 
 def test_a_run_resumes_from_its_step(tmp_path, caplog):
