@@ -18,7 +18,7 @@ from deploy_rcnn.importers import from_detectron2, from_mmdetection, from_torchv
 from deploy_rcnn.importers.coco import COCO_CLASSES, COCO_IDS
 from deploy_rcnn.importers.unpickling import as_tensor, load_file
 from deploy_rcnn.importers.weights import Foreign, convert
-from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.faster_rcnn import FasterRCNN, expected_state
 
 log = logging.getLogger(__name__)
 
@@ -143,9 +143,8 @@ def import_model(source: Path | torch.nn.Module, hints: ImportHints) -> FasterRC
 
 
 def as_our_model(foreign: Foreign, hints: ImportHints) -> FasterRCNN:
-    with torch.device("meta"):
-        count = len(foreign.weights["box_head.logits.bias"]) - 1
-        expected = FasterRCNN(Description.numbered(foreign.config, count)).state_dict()
+    count = len(foreign.weights["box_head.logits.bias"]) - 1
+    expected = expected_state(Description.numbered(foreign.config, count))
     state = convert(foreign, expected)  # before any remark, so that a bad file gets one message
     model = FasterRCNN(_describe(foreign, hints))
     model.load_state_dict(state)

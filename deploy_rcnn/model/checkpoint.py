@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from deploy_rcnn.description import METADATA_KEY, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import write_files
-from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.faster_rcnn import FasterRCNN, expected_state
 
 
 def save_checkpoint(model: FasterRCNN, path: Path) -> None:
@@ -34,8 +33,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def with_weights(description: Description, weights: dict[str, Tensor], source: Path) -> FasterRCNN:
-    with torch.device("meta"):  # so that a wrong description cannot fill the memory
-        shapes = {name: x.shape for name, x in FasterRCNN(description).state_dict().items()}
+    shapes = {name: x.shape for name, x in expected_state(description).items()}
     if odd := shapes.items() ^ {name: x.shape for name, x in weights.items()}.items():
         raise UserError(f"The weights in {source} do not fit the model that it describes, first at {min(odd)[0]}.")
     model = FasterRCNN(description)

@@ -81,6 +81,12 @@ class FasterRCNN(nn.Module):
         return lines.to(self.rpn.objectness.weight.dtype).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
 
+def expected_state(description: Description) -> dict[str, Tensor]:
+    """The state dict's names and shapes. It holds no values, so a wrong description cannot fill the memory."""
+    with torch.device("meta"):
+        return FasterRCNN(description).state_dict()
+
+
 def redescribed(model: FasterRCNN, description: Description) -> FasterRCNN:
     """The same weights under other settings or class names."""
     if description == model.description:

@@ -36,9 +36,9 @@ class _Sessions:
     """One session that spreads a call over all the cores; and for a small model, one that gives each call a core."""
 
     def __init__(self, model: onnx.ModelProto, on_gpu: bool) -> None:
-        resize = description_of(model).config.resize
-        small = model.ByteSize() <= SMALL_BYTES and math.prod(min(resize.covering_sizes)) <= SMALL_PIXELS
-        self.small_model = deepcopy(model) if small and not on_gpu else None
+        pixels = math.prod(min(description_of(model).config.resize.covering_sizes))
+        small = not on_gpu and pixels <= SMALL_PIXELS and model.ByteSize() <= SMALL_BYTES  # which serialises it all
+        self.small_model = deepcopy(model) if small else None
         self.wide = open_session(model, on_gpu)
         self._narrow: onnxruntime.InferenceSession | None = None
         self._lock = threading.Lock()
