@@ -1,11 +1,13 @@
 import json
 import os
+import pickle
+import shutil
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 from deploy_rcnn import cli, workflows
 from deploy_rcnn.data.shapes import write_shapes
@@ -17,7 +19,9 @@ if find_gpu() is None:
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import op_backends, real_tensorrt  # noqa: E402
+from tests.support import op_backends  # noqa: E402
+
+pytest_plugins = ["tests.support.op_fixtures"]
 
 
 def pytest_runtest_setup(item):
@@ -48,9 +52,32 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
+def once(tmp_path_factory):
+    """`once(name, make)` is `make(folder)`, worked out by the first test process that asks for it.
+
+    DEPLOY_RCNN_TEST_CACHE names a folder that keeps these between runs. Empty it when what makes them changes.
+    """
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    root = Path(os.environ.get("DEPLOY_RCNN_TEST_CACHE", shared / "once")).resolve()
+    root.mkdir(parents=True, exist_ok=True)
+
+    def get(name, make):
+        folder, result = root / name, root / f"{name}.pickle"
+        with FileLock(root / f"{name}.lock"):
+            if not result.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                result.write_bytes(pickle.dumps(make(folder)))
+        return pickle.loads(result.read_bytes())
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def demo(once):
     """The demo, run once. Its trained model is the one that most tests use."""
-    return workflows.demo(tmp_path_factory.mktemp("demo"))
+    return once("demo", workflows.demo)
 
 
 @pytest.fixture(scope="session")
@@ -62,41 +89,25 @@ def trained(demo):
 
 
 @pytest.fixture(scope="session")
-def plenty(trained, tmp_path_factory):
+def plenty(trained, once):
     """Enough drawings for a fifth of a point of AP to be more than noise, with the FP32 model's AP on them."""
-    write_shapes(data := tmp_path_factory.mktemp("plenty"), {"train": 32, "val": 150, "test": 400}, (128, 171), seed=1)
-    return SimpleNamespace(data=data, ap=workflows.evaluate(trained.onnx, data, device="cpu").metrics.ap)
+
+    def make(data):
+        write_shapes(data, {"train": 32, "val": 150, "test": 400}, (128, 171), seed=1)
+        return SimpleNamespace(data=data, ap=workflows.evaluate(trained.onnx, data, device="cpu").metrics.ap)
+
+    return once("plenty", make)
 
 
 @pytest.fixture(scope="session")
-def reduced(trained, plenty, tmp_path_factory):
+def reduced(trained, plenty, once):
     """The demo's ONNX file in each precision."""
-    folder = tmp_path_factory.mktemp("reduced")
-    export = partial(workflows.export, trained.onnx, data=plenty.data)
-    return {"fp32": trained.onnx} | {name: export(folder / f"{name}.onnx", precision=name) for name in ("fp16", "int8")}
 
+    def make(folder):
+        export = partial(workflows.export, trained.onnx, data=plenty.data)
+        return {name: export(folder / f"{name}.onnx", precision=name) for name in ("fp16", "int8")}
 
-def _tensorrt_worker(tmp_path_factory, interpret):
-    if not find_spec("tensorrt_bindings") or not find_spec("tensorrt_lean_libs"):
-        pytest.skip("needs TensorRT's bindings and lean runtime, from the dev group")
-    return real_tensorrt.worker(tmp_path_factory.mktemp("tensorrt"), interpret)
-
-
-@pytest.fixture(scope="session")
-def interpreting_tensorrt(tmp_path_factory):
-    with _tensorrt_worker(tmp_path_factory, interpret=True) as worker:
-        yield worker
-
-
-@pytest.fixture(scope="session")
-def compiling_tensorrt(tmp_path_factory):
-    with _tensorrt_worker(tmp_path_factory, interpret=False) as worker:
-        yield worker
-
-
-@pytest.fixture(params=op_backends.BACKENDS)
-def run_op(request):
-    return partial(op_backends.run_op, request)
+    return {"fp32": trained.onnx} | once("reduced", make)
 
 
 @pytest.fixture(params=["plain", pytest.param("kernels", marks=pytest.mark.kernels)])
