@@ -14,17 +14,25 @@ from deploy_rcnn.precision.reduction import Reduction
 from deploy_rcnn.runtime.engine_file import Shape
 
 QUEUE_MICROSECONDS = 2000  # that a request may wait for others to share its batch
+OLD_TRTEXEC_FOLDER = "/usr/src/tensorrt/bin"  # where it is before TensorRT 10.15, and not on the PATH
+
+# ONNX Runtime's CUDA provider rounds the inputs of FP32 convolutions and matrix products to TF32 unless it is told.
+NO_TF32 = """optimization { execution_accelerators { gpu_execution_accelerator {
+  name: "cuda"
+  parameters { key: "use_tf32" value: "0" }
+} } }"""
 
 README = """# {name}, for Triton Inference Server
 
-Run these in this folder, with `TRITON_IMAGE` set to the server's container image. Serve the ONNX file as it is:
+Run these in this folder, with `TRITON_IMAGE` set to the server's container image, of release 24.06 or later.
+Serve the ONNX file as it is:
 
 ```sh
 {serve_onnx}
 python client.py photo.jpg
 ```
 
-For TensorRT, build the plan inside the same image, on the GPU that is to serve it, and serve that instead:
+If the image has TensorRT 10.3 or later, build the plan inside it, on the GPU that is to serve it, and serve that:
 
 ```sh
 {build}
@@ -32,6 +40,8 @@ For TensorRT, build the plan inside the same image, on the GPU that is to serve 
 ```
 
 Requests of one input size are batched, up to {batch}. `client.py` resizes as the model needs, by `model.json`.
+`detection_classes` counts from 0 into `classes` there, or into the lines of `labels.txt`. Look the names up in the
+client: the server's classification extension labels positions in a tensor, and not their values.
 """
 
 
@@ -56,12 +66,14 @@ def config(name: str, platform: str, description: Description, batch: int) -> st
         ("output", contract.CLASSES, "INT32", [rows]),
     ]
     lines = [f'name: "{name}"', f'platform: "{platform}"', f"max_batch_size: {batch}"]
+    # No output has a label_filename: the server would name each detection by its row, and not by its class.
     for side, tensor, kind, dims in tensors:
-        labels = ' label_filename: "labels.txt"' if tensor == contract.CLASSES else ""
-        lines.append(f'{side} {{ name: "{tensor}" data_type: TYPE_{kind} dims: {dims}{labels} }}')
+        lines.append(f'{side} {{ name: "{tensor}" data_type: TYPE_{kind} dims: {dims} }}')
     lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {QUEUE_MICROSECONDS} }}")
     if description.precision == "int8" and platform.startswith("onnx"):
         lines.append("instance_group { kind: KIND_CPU }  # ONNX Runtime has integer operators only for CPUs")
+    elif platform.startswith("onnx"):
+        lines.append(NO_TF32)
     return "\n".join(lines) + "\n"
 
 
@@ -74,10 +86,12 @@ def commands(name: str, description: Description, batch: int) -> dict[str, str]:
         for which, (rows, height, width) in zip(("min", "opt", "max"), plan_shapes(description, batch), strict=True)
     ]
     files = "--onnx=for_trtexec.onnx", f"--saveEngine=tensorrt/{name}/1/model.plan"
+    # trtexec's trial run would be on random image sizes, which shows nothing.
+    trtexec = shlex.join(["trtexec", *files, "--stronglyTyped", "--noTF32", "--skipInference", *shapes])
     local = "-p 127.0.0.1:8001:8001 "
     return {
         "serve_onnx": docker("tritonserver", "--model-repository=/bundle/onnx", ports=local),
-        "build": docker("/usr/src/tensorrt/bin/trtexec", *files, "--stronglyTyped", "--noTF32", *shapes),
+        "build": docker("sh", "-c", f'PATH="$PATH:{OLD_TRTEXEC_FOLDER}" {trtexec}'),
         "serve_plan": docker("tritonserver", "--model-repository=/bundle/tensorrt", ports=local),
     }
 
