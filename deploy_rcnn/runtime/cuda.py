@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from deploy_rcnn.errors import UserError, require
+
+JETSONS = (87, 110)  # the compute capabilities of Orin and Thor
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,37 @@ def _driver() -> Any:
 
 def call(function: str, *arguments: Any) -> Any:
     """The driver's functions return a status, and then their result if they have one."""
-    status, *results = getattr(_driver(), function)(*arguments)
+    bound = _event_elapsed_time() if function == "cuEventElapsedTime" else getattr(_driver(), function)
+    try:
+        status, *results = bound(*arguments)
+    except RuntimeError as error:  # there is no driver, or it has no such function
+        raise UserError(f"The NVIDIA driver cannot run {function}: {error}") from error
     if int(status):
         raise UserError(f"CUDA failed in {function}: {status.name}.")
     return results[0] if results else None
+
+
+@cache
+def _event_elapsed_time() -> Callable[[Any, Any], tuple[Any, float]]:
+    """Its first version, which every driver has. cuda-bindings 13 binds only that of CUDA 12.8: JetPack 6 has 12.6."""
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
+    first_version = signature(int(call("cuGetProcAddress", b"cuEventElapsedTime", 2000, 0)))
+
+    def elapsed_time(start: Any, end: Any) -> tuple[Any, float]:
+        milliseconds = ctypes.c_float()
+        status = first_version(ctypes.byref(milliseconds), int(start), int(end))
+        return _driver().CUresult(status), milliseconds.value
+
+    return elapsed_time
+
+
+def driver_cuda() -> str | None:
+    """The newest CUDA that the driver supports, such as '12.6'. None if there is no driver."""
+    try:
+        major, rest = divmod(call("cuDriverGetVersion"), 1000)
+    except UserError:
+        return None
+    return f"{major}.{rest // 10}" if major else None
 
 
 def find_gpu() -> Gpu | None:
@@ -39,7 +69,7 @@ def find_gpu() -> Gpu | None:
         call("cuInit", 0)
         device = call("cuDeviceGet", 0)
         attribute = _driver().CUdevice_attribute
-    except (UserError, RuntimeError):  # the latter where there is no driver at all
+    except UserError:
         return None
     major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
