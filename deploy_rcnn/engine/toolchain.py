@@ -1,15 +1,19 @@
 """Which TensorRT can build on this machine."""
 
 import importlib
+import logging
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.runtime.cuda import Gpu, find_gpu
-from deploy_rcnn.runtime.engine_file import INSTALL_COMMANDS, LIBRARY_NAMES, TENSORRT, TENSORRT_RTX
+from deploy_rcnn.runtime.cuda import JETSONS, Gpu
+from deploy_rcnn.runtime.engine_file import LIBRARY_NAMES, TENSORRT, TENSORRT_RTX
+from deploy_rcnn.runtime.installation import find_installation
 from rcnn_plugins import OLDEST_CAPABILITY
 
-AMPERE, JETSONS = 80, (87, 110)
+log = logging.getLogger(__name__)
+
+AMPERE = 80
 RTX_CAPABILITIES = (80, 86, 89, 120, 121)  # on 7.5 it has no FP32 matrix product
 
 
@@ -73,16 +77,24 @@ class Toolchain:
 
 def find_toolchain() -> Toolchain:
     """Full TensorRT where it has the GPU that it needs, or else TensorRT-RTX, which builds without one."""
-    gpu, causes = find_gpu(), []
+    installation = find_installation()
+    gpu, causes, mismatched = installation.gpu, [], []
     for library in (TENSORRT, TENSORRT_RTX):
         name = LIBRARY_NAMES[library]
         if find_spec(library) is None:
-            causes.append(f"{name} is not installed ({INSTALL_COMMANDS[library]})")
+            causes.append(f"{name} is not installed ({installation.install_command(library)})")
         elif library == TENSORRT and gpu is None:
             causes.append(f"{name} finds no GPU")
+        elif mismatch := installation.mismatch(library):
+            mismatched.append(mismatch)
+            causes.append(f"{mismatch.cause} ({mismatch.remedy})")
         else:
             try:
-                return Toolchain(library, importlib.import_module(library).__version__, gpu)
+                version = importlib.import_module(library).__version__
             except (ImportError, OSError) as error:
                 causes.append(f"{name} does not import ({error})")
+                continue
+            for mismatch in mismatched:
+                log.warning("%s builds the engine, since %s", name, mismatch)
+            return Toolchain(library, version, gpu)
     raise NoTensorRT(f"No engine can be built here: {', and '.join(causes)}. TensorRT-RTX builds even with no GPU.")

@@ -1,15 +1,17 @@
 """The ONNX Runtime backend."""
 
+import io
 import logging
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 
 from deploy_rcnn import contract
@@ -17,6 +19,7 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.prefetch import CORES
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.cuda import find_gpu
+from deploy_rcnn.runtime.installation import find_installation
 from deploy_rcnn.runtime.onnx_file import description_of, read_onnx
 from deploy_rcnn.runtime.onnx_graph import compute_in_fp32, expose, open_for_probing
 
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
+_PRINTING = threading.Lock()  # two threads that redirect stdout at once could leave it redirected
 
 # A model within both gives the cores too little to share in one call. It is also cheap to open twice.
 SMALL_BYTES = 20 * 10**6
@@ -77,10 +81,13 @@ class OnnxBackend(Backend):
             raise UserError(f"ONNX Runtime cannot load {path}: {error}") from error
         # Asked for CUDA when it cannot have it, ONNX Runtime only logs, and takes the CPU.
         working = CUDA in sessions.wide.get_providers()
-        if device == "cuda" and not working:
+        if device == "cuda" and not gpu:
             raise UserError("ONNX Runtime cannot use a GPU here. Use --device cpu, or run `deploy-rcnn doctor`.")
-        if on_gpu and not working:
-            log.warning("ONNX Runtime cannot use this machine's GPU, so %s runs on the CPU.", path)
+        if gpu and not working:
+            why = find_installation().why_onnx_runtime_has_no_gpu()
+            if device == "cuda":
+                raise UserError(f"ONNX Runtime cannot use a GPU here, so use --device cpu, or mend this: {why}")
+            log.warning("%s runs on the CPU, since %s", path, why)
         super().__init__(description, stages, batch_size=4 if working else 1)
         self.gpu = gpu.name if gpu and working else None
         self._sessions: _Sessions | None = sessions
@@ -122,12 +129,27 @@ def open_session(model: onnx.ModelProto, on_gpu: bool = False, threads: int = 0)
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores decode images
-    providers: list = [CPU]
     if on_gpu:
+        return _cuda_session(model, options) or open_session(model)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, [CPU], enable_fallback=0)
+
+
+def _cuda_session(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession | None:
+    providers = [(CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}), CPU]
+    with _PRINTING, redirect_stdout(io.StringIO()) as printed:  # it prints its failures, where --json's output goes
         onnxruntime.preload_dlls()  # finds the CUDA libraries that pip installed
-        providers.insert(0, (CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=int(on_gpu))
-    if on_gpu and CUDA not in session.get_providers():
-        return open_session(model)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=1)
+    if printed.getvalue():
+        log.debug(printed.getvalue())
     session.disable_fallback()  # or an error on the GPU would move the model to the CPU
-    return session
+    return session if CUDA in session.get_providers() else None
+
+
+def starts_on_gpu() -> bool:
+    """Whether the CUDA provider loads its libraries and opens a model here."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 18]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
+    )
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return CUDA in onnxruntime.get_available_providers() and _cuda_session(model, options) is not None
