@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CONDA ?= micromamba
+# The tests are handed out one at a time, in the order of tests/support/workers.py. WORKERS=0 runs them in one process.
+WORKERS ?= auto
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxschedchunk 1
 
-.PHONY: install demo test test-slow test-frameworks test-installs gpu-check lint format
+.PHONY: install demo test test-slow test-frameworks test-installs conda-environments gpu-check lint format
 
 install: $(INSTALLED)
 
@@ -15,14 +19,7 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/deploy-rcnn demo
 
-test: install
-	$(BIN)/pytest -m "not slow and not frameworks and not installs"
-
-test-slow: install
-	$(BIN)/pytest -m slow
-
 # The real frameworks need an older PyTorch, and MMDetection 2 and 3 exclude each other.
-CONDA ?= micromamba
 FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
 
 .frameworks/current/installed:
@@ -36,15 +33,27 @@ FRAMEWORKS := .frameworks/current/installed .frameworks/mmdet2/installed
 	$(@D)/bin/python -m pip install --quiet --no-deps mmdet==2.28.2
 	touch $@
 
-test-frameworks: install $(FRAMEWORKS)
-	$(BIN)/pytest -m frameworks
+OLDEST_PYTHON := .frameworks/python310/installed
 
-.frameworks/python310/installed:
+$(OLDEST_PYTHON):
 	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.10 pip
 	touch $@
 
-test-installs: install .frameworks/python310/installed
-	$(BIN)/pytest -m installs
+# These need nothing of .venv, so they can be made while it is.
+conda-environments: $(FRAMEWORKS) $(OLDEST_PYTHON)
+
+# `make test ALL=1` adds the three suites below. As one run, they train the demo once and leave no core idle.
+test: install $(if $(ALL),conda-environments)
+	$(PYTEST) $(if $(ALL),--durations 30,-m "not slow and not frameworks and not installs")
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-frameworks: install $(FRAMEWORKS)
+	$(PYTEST) -m frameworks
+
+test-installs: install $(OLDEST_PYTHON)
+	$(PYTEST) -m installs
 
 # It installs nothing, so that it also runs with no network, on whatever Python has PyTorch.
 gpu-check:

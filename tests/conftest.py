@@ -21,7 +21,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import op_backends  # noqa: E402
 
-pytest_plugins = ["tests.support.op_fixtures"]
+pytest_plugins = ["tests.support.op_fixtures", "tests.support.workers"]
 
 
 def pytest_runtest_setup(item):
