@@ -1,6 +1,5 @@
 """The two ways to turn the detection nodes into something that TensorRT runs well. Both are exact."""
 
-import json
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
@@ -18,6 +17,7 @@ from deploy_rcnn.graph.roi_align import static_roi_align
 from deploy_rcnn.graph.roi_pool import static_roi_pool
 from deploy_rcnn.runtime.engine_file import Shapes
 from rcnn_plugins import NAMESPACE, OLDEST_CAPABILITY
+from rcnn_plugins.attributes import to_attributes
 from rcnn_plugins.plugin import Plugin
 
 PLUGINS = "plugins"
@@ -62,8 +62,7 @@ def _plugin_bodies(capability: int) -> dict[str, Body]:
             domain=contract.OP_DOMAIN,
             plugin_namespace=NAMESPACE,
             aot=1,
-            settings=json.dumps(settings),
-            capability=capability,
+            **to_attributes(plugin, capability, settings),
         )
 
     def body(chain: Body) -> Body:

@@ -1,31 +1,49 @@
 """Importing this registers every plugin with TensorRT 10.9 or later, for building. Engines then load without it.
 
-Each plugin has two attributes: `settings`, the keyword arguments of its plan as JSON, and `capability`, the GPU's
-compute capability times ten. Both end up compiled into the kernel.
+A node's attributes are its plan's settings and the GPU's compute capability. All end up compiled into the kernel.
+
+`tensorrt.plugin` gives every node the same timing cache ID, so nodes that differ only in their settings share a timing.
+That is harmless while each offers one format and one tactic, which leaves nothing to choose.
 """
 
 import inspect
-import json
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorrt as trt
 import tensorrt.plugin as trtp
 
 from rcnn_plugins import NAMESPACE, nms, proposals, roi_align
+from rcnn_plugins.attributes import CAPABILITY, attribute_types, to_settings
 from rcnn_plugins.plugin import Launch, Plugin, Spec
 from rcnn_plugins.ptx import architecture_for, compile_ptx
 
 PLUGINS = {plugin.name: plugin for op in (proposals, nms, roi_align) for plugin in op.PLUGINS}
 
-_DTYPES = {"fp32": trt.float32, "fp16": trt.float16, "i32": trt.int32}
+_DTYPES = {"fp32": trt.float32, "fp16": trt.float16, "i32": trt.int32, "i64": trt.int64}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CHANNEL_LAST = {trt.float32: "HWC", trt.float16: "HWC8"}  # FP16 convolutions already write HWC8
 
 
-def _plan(plugin: Plugin, tensors: Sequence[Any], settings: str) -> tuple[list[Spec], Launch]:
+def _array_of(dtype: type) -> type:
+    """What `tensorrt.plugin` takes for `NDArray[dtype]`.
+
+    Attributes are declared as arrays, since up to 11.1 it converts an `int` in a way that NumPy 2.4 refuses. The older
+    releases also pass each annotation to `issubclass`, and know `NDArray` only as a plain alias of `np.ndarray`. A
+    class with the alias's two fields suits them under any Python and any NumPy.
+    """
+    return type("NDArray", (), {"__origin__": np.ndarray, "__args__": (Any, np.dtype[dtype])})  # type: ignore[valid-type]
+
+
+_ANNOTATIONS = {int: _array_of(np.int32), float: _array_of(np.float32)}
+
+
+def _plan(plugin: Plugin, tensors: Sequence[Any], attributes: Mapping[str, np.ndarray]) -> tuple[list[Spec], Launch]:
     inputs = [Spec(tuple(tensor.shape_expr), _NAMES[tensor.dtype]) for tensor in tensors]
-    return inputs, plugin.plan(*inputs, **json.loads(settings.rstrip("\0")))
+    settings = to_settings(plugin, {name: value.item() for name, value in attributes.items()})
+    return inputs, plugin.plan(*inputs, **settings)
 
 
 def _with_signature(function: Callable, parameters: dict[str, Any], returns: Any) -> Callable:
@@ -37,9 +55,14 @@ def _with_signature(function: Callable, parameters: dict[str, Any], returns: Any
 
 
 def _register(plugin: Plugin) -> None:
-    def shapes(*tensors: Any, settings: str, capability: int) -> tuple[Any, ...]:
-        _, launch = _plan(plugin, tensors, settings)
-        return tuple(trtp.from_shape_expr(tuple(spec.shape), _DTYPES[spec.dtype]) for spec in launch.outputs)
+    attributes = {name: _ANNOTATIONS[kind] for name, kind in attribute_types(plugin).items()}
+
+    def shapes(*tensors: Any, **values: np.ndarray) -> tuple[Any, ...]:
+        specs = _plan(plugin, tensors, values)[1].outputs
+        if tensors[0].shape_expr[0].is_fake:
+            # Only types are asked for. 10.9 would make a constant size with the expression builder of an earlier call.
+            specs = [Spec([trtp.ShapeExpr()] * len(spec.shape), spec.dtype) for spec in specs]
+        return tuple(trtp.from_shape_expr(tuple(spec.shape), _DTYPES[spec.dtype]) for spec in specs)
 
     def formats(*arguments: Any) -> list[Any]:
         *inputs, outputs = arguments
@@ -48,19 +71,19 @@ def _register(plugin: Plugin) -> None:
         return [trtp.AutoTuneCombination(", ".join(dtype.name for dtype in types), ", ".join(layouts))]
 
     def kernel(*arguments: Any) -> tuple[str, str, Any, Any]:
-        tensors = arguments[: plugin.inputs]
-        attributes = arguments[plugin.inputs : -2]  # in the order of the node's own, so they are told apart by type
-        settings, capability = sorted(attributes, key=lambda value: isinstance(value, int))
-        inputs, launch = _plan(plugin, tensors, settings)
-        ptx = compile_ptx(plugin, inputs, launch, architecture_for(capability))
+        # The parser hands the attributes over in the order in which they were registered, whatever the node's.
+        values = dict(zip(attributes, arguments[plugin.inputs : -2], strict=True))
+        inputs, launch = _plan(plugin, arguments[: plugin.inputs], values)
+        ptx = compile_ptx(plugin, inputs, launch, architecture_for(values[CAPABILITY].item()))
+        # An engine holds several kernels from one source, and TensorRT does not say that they may share a name.
+        entry = f"{ptx.entry}_{zlib.crc32(ptx.text.encode()):08x}"
         x, y, z = launch.grid
         parameters = trtp.KernelLaunchParams(x, y, z, block_x=ptx.threads, shared_mem=ptx.shared_bytes)
         scalars = trtp.SymIntExprs.from_tuple(tuple(trtp.SymInt32(scalar) for scalar in launch.scalars))
-        return ptx.entry, ptx.text, parameters, scalars
+        return entry, ptx.text.replace(f".entry {ptx.entry}(", f".entry {entry}("), parameters, scalars
 
     name = f"{NAMESPACE}::{plugin.name}"
-    tensors = dict.fromkeys(plugin.kernel.arg_names[: plugin.inputs], trtp.TensorDesc)
-    attributes = {"settings": str, "capability": int}
+    tensors = {f"input{index}": trtp.TensorDesc for index in range(plugin.inputs)}
     outputs = tuple[(trtp.TensorDesc,) * plugin.outputs]  # type: ignore[misc, valid-type]
     compiled = tuple[str | bytes, str | bytes, trtp.KernelLaunchParams, trtp.SymExprs]
     trtp.register(name)(_with_signature(shapes, tensors | attributes, outputs))

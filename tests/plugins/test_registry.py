@@ -74,7 +74,7 @@ def test_every_plugin_is_in_tensorrts_own_registry(compiling_tensorrt):
 )
 def test_ptx_assembles_and_takes_the_arguments_that_tensorrt_passes(compiling_tensorrt, tmp_path, capability, dtype):
     for kernel in (k for node in standard_nodes(dtype) for k in compiled(compiling_tensorrt, node, capability)):
-        parameters = re.findall(rf"\.param \.(\w+)[^,)]*{kernel.entry}_param_\d+", kernel.code)
+        parameters = re.findall(r"\.param \.(\w+)[^,)]*_param_\d+", kernel.code)
         assert parameters == ["u64"] * len(kernel.formats) + ["u32"] * len(kernel.scalars) + ["u64"] * len(
             kernel.outputs
         )

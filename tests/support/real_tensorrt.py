@@ -89,17 +89,16 @@ def _configure(node, inputs):
     namespace = attributes["plugin_namespace"].decode()
     assert attributes["aot"] == 1
     creator = trt.get_plugin_registry().get_creator(node.op_type, "1", namespace)
-    contents = {
-        "settings": (np.frombuffer(attributes["settings"] + b"\0", "S1"), trt.PluginFieldType.CHAR),
-        "capability": (np.array([attributes["capability"]]), trt.PluginFieldType.INT64),
-    }
-    fields = [trt.PluginField(field.name, *contents[field.name]) for field in creator.field_names]
+    kinds = {int: ("i4", trt.PluginFieldType.INT32), float: ("f4", trt.PluginFieldType.FLOAT32)}
+    given = [(field.name, *kinds[type(attributes[field.name])]) for field in creator.field_names]
+    arrays = [np.array([attributes[name]], dtype) for name, dtype, _ in given]
+    fields = [trt.PluginField(name, array, kind) for (name, _, kind), array in zip(given, arrays, strict=True)]
     request = trt.QuickPluginCreationRequest.STRICT_AOT
     plugin = creator.create_plugin(
         node.op_type, namespace, trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD, request
     )
 
-    as_trt = {np.dtype(trt.nptype(kind)): kind for kind in (trt.float32, trt.float16, trt.int32)}
+    as_trt = {np.dtype(trt.nptype(kind)): kind for kind in (trt.float32, trt.float16, trt.int32, trt.int64)}
     input_types = [as_trt[x.dtype] for x in inputs]
     output_types = plugin.get_output_data_types(input_types, [x.ndim for x in inputs])
     assert len(output_types) == len(node.output)
@@ -139,7 +138,7 @@ def _launch(kernel, inputs):
         np.full(np.prod(shape) + 128, 12345, dtype) for shape, dtype in kernel.outputs
     ]  # TensorRT clears nothing
     grid = (kernel.launch.grid_x, kernel.launch.grid_y, kernel.launch.grid_z)
-    PLUGINS[kernel.entry].kernel[grid](
+    PLUGINS[kernel.name].kernel[grid](
         *(torch.from_numpy(x.copy()) for x in packed),
         *kernel.scalars,
         *(torch.from_numpy(x[64:-64]) for x in guarded),
