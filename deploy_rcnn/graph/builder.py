@@ -63,6 +63,10 @@ class Value:
         """Over `axes`, which stay with size 1; or over all, to a scalar."""
         return self.graph.ReduceMax(self, list(axes)) if axes else self.graph.ReduceMax(self, keepdims=0)
 
+    def any(self) -> "Value":
+        """Of booleans, to a scalar."""
+        return self.float().max() > 0.0
+
 
 class Builder:
     """Collects nodes. Python floats become float32 constants, and ints int64."""
@@ -119,7 +123,18 @@ class Builder:
 
     def do_while(self, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
         """`going, *state = body(*state)`, until the scalar `going` is false."""
-        return self._loop(None, True, lambda _step, _going, *now: body(*now), state)
+        return self.while_(self.value(True), body, *state)
+
+    def while_(self, going: Value, body: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
+        """`while going: going, *state = body(*state)`."""
+        return self._loop(None, going, lambda _step, _going, *now: body(*now), state)
+
+    def loop_zeros(self, like: Value) -> Value:
+        """FP32 zeros in the shape of the FP32 `like`, for a count that a Loop adds to and ends on.
+
+        They are no constant: if they are, TensorRT-RTX 1.7's builder reads out of bounds, and fails now and then.
+        """
+        return (self.Abs(like) < 0.0).float()
 
     def _loop(self, trips: Any, going: Any, body: Callable[..., Sequence[Any]], state: Sequence[Value]) -> list[Value]:
         inputs = [self._fresh() for _ in range(len(state) + 2)]

@@ -11,13 +11,13 @@ def gather_boxes(g: Builder, boxes: Value, index: Value) -> Value:
     return g.GatherElements(boxes, g.Expand(index.unsqueeze(2), [1, 1, 4]), axis=1)
 
 
-def _top_k(g: Builder, scores: Value, count: int) -> tuple[Value, Value]:
+def largest(g: Builder, scores: Value, count: int) -> tuple[Value, Value]:
     """TopK along axis 1, in as many rounds as TensorRT needs."""
     values, index = g.node("TopK", scores, [min(count, TENSORRT_MAX_TOP_K)], axis=1, outputs=2)
     if count <= TENSORRT_MAX_TOP_K:
         return values, index
     rest = g.ScatterElements(scores, index, g.Expand(EMPTY, g.Shape(index)), axis=1)
-    more_values, more_index = _top_k(g, rest, count - TENSORRT_MAX_TOP_K)
+    more_values, more_index = largest(g, rest, count - TENSORRT_MAX_TOP_K)
     return g.Concat(values, more_values, axis=1), g.Concat(index, more_index, axis=1)
 
 
@@ -39,7 +39,7 @@ def select_proposals(
     for level in range(levels):
         start = starts.slice(0, level, level + 1)
         end = starts.slice(0, level + 1, level + 2)
-        logits, index = _top_k(g, g.Concat(objectness.slice(1, start, end).float(), filler, axis=1), top_k)
+        logits, index = largest(g, g.Concat(objectness.slice(1, start, end).float(), filler, axis=1), top_k)
         best_logits.append(logits)
         best_index.append(g.Where(logits > EMPTY, index + start, 0))
     logits, index = g.Concat(*best_logits, axis=1), g.Concat(*best_index, axis=1)  # [B, L x top_k]
