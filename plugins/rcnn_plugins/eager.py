@@ -23,7 +23,12 @@ def run(plugin: Plugin, *inputs: torch.Tensor, **settings: Any) -> list[torch.Te
 
 
 def run_backward(gradient: torch.Tensor, plugin: Plugin, *inputs: torch.Tensor, **settings: Any) -> list[torch.Tensor]:
-    """For a kernel that is linear in its channel-last inputs: add to them, in place, its output's `gradient`."""
+    """For a kernel that is linear in its channel-last inputs: add to them, in place, its output's `gradient`.
+
+    A kernel that has no such inputs runs as it does going forward.
+    """
+    if not plugin.channel_last:
+        return run(plugin, *inputs, **settings)
     launch(plugin, plugin.plan(*specs(inputs), **settings, backward=True), inputs, [gradient.contiguous()])
     return []
 

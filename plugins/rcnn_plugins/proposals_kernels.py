@@ -9,16 +9,14 @@ import triton
 import triton.language as tl
 
 from rcnn_plugins.decoding_kernels import decode_axis, store_corners
-from rcnn_plugins.ranking_kernels import rank_among
-
-LOWEST_KEY = tl.constexpr(-(2**31))
+from rcnn_plugins.ranking_kernels import LOWEST_KEY, rank_among, sort_keys
 
 
 @triton.jit
 def level_range(level_starts: tl.tensor, anchor_count: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's level: its offset in a [B, A] tensor, and its length."""
     start = tl.load(level_starts + tl.program_id(1))
-    return tl.program_id(2) * anchor_count + start, tl.load(level_starts + tl.program_id(1) + 1) - start
+    return tl.program_id(2).to(tl.int64) * anchor_count + start, tl.load(level_starts + tl.program_id(1) + 1) - start
 
 
 @triton.jit
@@ -35,22 +33,29 @@ def keep_best(
     kept_indices: tl.tensor,
     TOP_K: tl.constexpr,
 ) -> None:
-    """Store a chunk's best TOP_K. The TOP_K-th key is found bit by bit, in registers."""
+    """Store a chunk's best TOP_K. The cut is found bit by bit, in registers, until exactly that many reach it."""
     keys = tl.where(inside, keys, LOWEST_KEY)
-    cut = tl.where(tl.sum((keys >= 0).to(tl.int32)) >= TOP_K, 0, LOWEST_KEY)
-    for step in range(31):
-        trial = cut | (0x40000000 >> step)
-        cut = tl.where(tl.sum((keys >= trial).to(tl.int32)) >= TOP_K, trial, cut)
-    above = keys > cut
-    tied = inside & (keys == cut)
-    room = TOP_K - tl.sum(above.to(tl.int32))
-    keep = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= room))
+    cut = LOWEST_KEY
+    reaching = tl.sum(inside.to(tl.int32))
+    above = 0  # the keys that are known to be above the final cut
+    bit = tl.full([], 2**31, tl.uint32)
+    while (bit != 0) & (reaching > TOP_K):
+        trial = cut ^ bit.to(tl.int32, bitcast=True)
+        count = tl.sum((keys >= trial).to(tl.int32))
+        cut = tl.where(count >= TOP_K, trial, cut)
+        reaching = tl.where(count >= TOP_K, count, reaching)
+        above = tl.where(count >= TOP_K, above, count)
+        bit >>= 1
+    keep = inside & (keys >= cut)
+    if reaching > TOP_K:  # the earliest of the keys that tie at the cut fill what room is left
+        tied = keep & (keys == cut)
+        keep &= ~tied | (tl.cumsum(tied.to(tl.int32), 0) <= TOP_K - above)
     slots = tl.program_id(0) * TOP_K + tl.cumsum(keep.to(tl.int32), 0) - 1
     tl.store(kept_keys + slots, keys, keep)
     tl.store(kept_indices + slots, indices, keep)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["anchor_count"])
 def narrow_logits(
     objectness: tl.tensor,
     level_starts: tl.tensor,
@@ -63,13 +68,11 @@ def narrow_logits(
     offset, length = level_range(level_starts, anchor_count)
     if tl.program_id(0) * CHUNK < length:
         positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-        logits = tl.load(objectness + offset + positions, positions < length, other=0).to(tl.float32)
-        bits = tl.where(logits == 0, 0, logits.to(tl.int32, bitcast=True))  # -0 ties with 0
-        keys = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # integers in the order of the floats
+        keys = sort_keys(tl.load(objectness + offset + positions, positions < length, other=0))
         keep_best(keys, positions, positions < length, kept_keys + offset, kept_indices + offset, TOP_K)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["anchor_count"])
 def narrow_keys(
     keys: tl.tensor,
     indices: tl.tensor,
@@ -90,7 +93,7 @@ def narrow_keys(
         keep_best(own_keys, own_indices, inside, kept_keys + offset, kept_indices + offset, TOP_K)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["anchor_count"])
 def rank_and_decode(
     keys: tl.tensor,
     indices: tl.tensor,
@@ -109,7 +112,7 @@ def rank_and_decode(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    level, image = tl.program_id(1), tl.program_id(2)
+    level, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     offset, length = level_range(level_starts, anchor_count)
     length = survivors_of(survivors_of(length, TOP_K, CHUNK), TOP_K, CHUNK)
     if tl.program_id(0) * ROWS < tl.maximum(length, TOP_K):

@@ -1,4 +1,4 @@
-"""The plugin of multi-level ROIAlign."""
+"""The plugins of multi-level ROIAlign."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,25 @@ from rcnn_plugins.plugin import Launch, Plugin, Run, Spec, ceil_div, power_of_tw
 from rcnn_plugins.tuning import SETTINGS
 
 LEVELS = 4  # a plugin has a fixed number of inputs: a shorter pyramid repeats its last level
+ORDER_COLUMNS = 256
 
 
-def _plan(
+def _pyramid(strides: list[int], min_areas: list[float]) -> dict[str, tuple[float, ...]]:
+    return {"AREAS": tuple(map(float, min_areas[1:])), "SCALES": tuple(1 / stride for stride in strides)}
+
+
+def _plan_order(boxes: Spec, *, strides: list[int], min_areas: list[float]) -> Launch:
+    batch, rows, _ = boxes.shape
+    return Launch(
+        outputs=[Spec((batch, rows), "i32")],
+        grid=(ceil_div(rows, SETTINGS["order_rows"]), 1, batch),
+        scalars=[rows],
+        constants={**_pyramid(strides, min_areas), "ROWS": SETTINGS["order_rows"], "COLUMNS": ORDER_COLUMNS},
+        warps=ORDER_COLUMNS // 32,
+    )
+
+
+def _plan_crop(
     *inputs: Spec,
     channels: int,
     strides: list[int],
@@ -21,17 +37,16 @@ def _plan(
     aligned: bool,
     backward: bool = False,
 ) -> Launch:
-    *features, boxes = inputs
+    *features, boxes, _order = inputs
     batch, rows, _ = boxes.shape
-    tile_channels = min(SETTINGS["crop_channels"], power_of_two(channels))
-    tile_bins = SETTINGS["crop_tile"] // tile_channels
+    tile_bins = power_of_two(crop_size)
+    tile_channels = min(max(SETTINGS["crop_tile"] // tile_bins, 8), power_of_two(channels))
     return Launch(
         outputs=[Spec((batch, rows, crop_size, crop_size, channels), features[0].dtype)],
-        grid=(ceil_div(rows * crop_size**2, tile_bins), ceil_div(channels, tile_channels), batch),
-        scalars=[*(side for level in features for side in level.shape[2:]), rows],
+        grid=(rows, ceil_div(channels, tile_channels), batch),
+        scalars=[side for level in features for side in level.shape[2:]],
         constants={
-            **{f"SCALE{level}": 1 / strides[level] for level in range(LEVELS)},
-            **{f"AREA{level}": min_areas[level] for level in range(1, LEVELS)},
+            **_pyramid(strides, min_areas),
             "CHANNELS": channels,
             "CROP": crop_size,
             "SAMPLING": sampling_ratio,
@@ -40,12 +55,13 @@ def _plan(
             "TILE_CHANNELS": tile_channels,
             "BACKWARD": backward,
         },
-        warps=SETTINGS["crop_warps"],
+        warps=max(1, tile_bins * tile_channels // (32 * SETTINGS["crop_thread_values"])),
     )
 
 
-ROI_ALIGN = Plugin("RcnnRoiAlign", kernels.roi_align, _plan, inputs=LEVELS + 1, outputs=1, channel_last=LEVELS)
-PLUGINS = (ROI_ALIGN,)
+ORDER_BOXES = Plugin("RcnnOrderBoxes", kernels.order_boxes, _plan_order, inputs=1, outputs=1)
+ROI_ALIGN = Plugin("RcnnRoiAlign", kernels.roi_align, _plan_crop, inputs=LEVELS + 2, outputs=1, channel_last=LEVELS)
+PLUGINS = (ORDER_BOXES, ROI_ALIGN)
 
 
 def takes(levels: int, channels: int) -> bool:
@@ -67,14 +83,16 @@ def roi_align(
     spare = LEVELS - len(features)
     if not takes(len(features), channels):
         raise ValueError(f"ROIAlign takes up to {LEVELS} levels of 8n channels, not {len(features)} of {channels}.")
+    pyramid = {"strides": [*strides, *[strides[-1]] * spare], "min_areas": [*min_areas, *[-EMPTY] * spare]}
+    (order,) = run(ORDER_BOXES, boxes, **pyramid)
     return run(
         ROI_ALIGN,
         *features,
         *[features[-1]] * spare,
         boxes,
+        order,
         channels=channels,
-        strides=[*strides, *[strides[-1]] * spare],
-        min_areas=[*min_areas, *[-EMPTY] * spare],
+        **pyramid,
         crop_size=crop_size,
         sampling_ratio=sampling_ratio,
         aligned=bool(aligned),

@@ -1,12 +1,19 @@
-"""Multi-level ROIAlign in one launch.
+"""Multi-level ROIAlign.
 
-A program fills a tile of output bins by channels. Features and crops are both channel last, so every read and
-write is a run of neighbouring channels. The backward pass visits the same cells with the same weights: there `crops`
-holds the gradient, which is added to FP32 `features`.
+A program takes one box and a block of channels, and sweeps down the box. Bilinear sampling is separable: a row of
+cells is first reduced to one value for each column of bins, and two such lines are held in registers for as long as
+the samples fall between them. So a cell is read at most once for each column of bins that touches it.
+
+Features and crops are both channel last, so every read and write is a run of neighbouring channels. The backward pass
+visits the same cells with the same weights: there `crops` holds the gradient, which is added to FP32 `features`.
 """
 
 import triton
 import triton.language as tl
+
+from rcnn_plugins.ranking_kernels import count_ahead, packed
+
+BAND_CELLS = tl.constexpr(16)  # boxes whose centres share a band of this many rows are taken from left to right
 
 
 @triton.jit
@@ -15,53 +22,130 @@ def by_level(level: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.te
 
 
 @triton.jit
-def bin_layout(
-    low: tl.tensor,
-    high: tl.tensor,
-    scale: tl.tensor,
-    index: tl.tensor,
-    CROP: tl.constexpr,
-    SAMPLING: tl.constexpr,
-    ALIGNED: tl.constexpr,
+def load_box(
+    boxes: tl.tensor, rows: tl.tensor, AREA1: tl.constexpr, AREA2: tl.constexpr, AREA3: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Along one axis, in cells: where bin `index` starts, its length, and its number of samples."""
+    """Its corners, and its pyramid level."""
+    box = boxes + 4 * rows
+    x1, y1, x2, y2 = tl.load(box), tl.load(box + 1), tl.load(box + 2), tl.load(box + 3)
+    area = (x2 - x1) * (y2 - y1)
+    return x1, y1, x2, y2, (area >= AREA1).to(tl.int32) + (area >= AREA2).to(tl.int32) + (area >= AREA3).to(tl.int32)
+
+
+@triton.jit
+def location_keys(boxes: tl.tensor, rows: tl.tensor, AREAS: tl.constexpr, SCALES: tl.constexpr) -> tl.tensor:
+    """Level, band and column of each box's centre, in one integer."""
+    x1, y1, x2, y2, level = load_box(boxes, rows, AREAS[0], AREAS[1], AREAS[2])
+    half_scale = 0.5 * by_level(level, SCALES[0], SCALES[1], SCALES[2], SCALES[3])
+    band = ((y1 + y2) * half_scale * (1 / BAND_CELLS)).to(tl.int32) & 0xFFF
+    return (level << 28) | (band << 16) | (((x1 + x2) * half_scale).to(tl.int32) & 0xFFFF)
+
+
+@triton.jit(do_not_specialize=["boxes_per_image"])
+def order_boxes(
+    boxes: tl.tensor,
+    boxes_per_image: tl.tensor,
+    order: tl.tensor,
+    AREAS: tl.constexpr,
+    SCALES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """An order in which neighbours follow each other, so that the cells they share are still in a small L2 cache."""
+    first = tl.program_id(2).to(tl.int64) * boxes_per_image
+    boxes += 4 * first
+    last = boxes_per_image - 1
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = packed(location_keys(boxes, tl.minimum(rows, last), AREAS, SCALES), rows)
+    ahead = tl.zeros([ROWS, COLUMNS], tl.int32)
+    for start in range(0, boxes_per_image, COLUMNS):
+        columns = (start + tl.arange(0, COLUMNS))[None, :]
+        keys = location_keys(boxes, tl.minimum(columns, last), AREAS, SCALES)
+        ahead += count_ahead(keys, columns, boxes_per_image, own)
+    tl.store(order + first + tl.sum(ahead, 1), rows, rows <= last)
+
+
+@triton.jit
+def bin_layout(
+    low: tl.tensor, high: tl.tensor, scale: tl.tensor, CROP: tl.constexpr, SAMPLING: tl.constexpr, ALIGNED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Along one axis, in cells: where the box starts, a bin's length, its number of samples, and their spacing."""
     start = low * scale - (0.5 if ALIGNED else 0.0)
     length = high * scale - (0.5 if ALIGNED else 0.0) - start
     if not ALIGNED:
         length = tl.maximum(length, 1.0)
-    length = tl.div_rn(length, tl.full(length.shape, CROP, tl.float32))  # `/` is approximate, and ceil would show it
-    samples = tl.full(length.shape, SAMPLING, tl.int32) if SAMPLING > 0 else tl.ceil(length).to(tl.int32)
-    return start + index * length, length, samples
+    length = tl.div_rn(length, tl.full([], CROP, tl.float32))  # `/` is approximate, and ceil would show it
+    samples = tl.full([], SAMPLING, tl.int32) if SAMPLING > 0 else tl.ceil(length).to(tl.int32)
+    return start, length, samples, tl.div_rn(length, tl.maximum(samples, 1).to(tl.float32))
 
 
 @triton.jit
-def neighbours(
-    start: tl.tensor, length: tl.tensor, samples: tl.tensor, step: tl.tensor, cells: tl.tensor
+def sample_position(
+    start: tl.tensor, spacing: tl.tensor, samples: tl.tensor, step: tl.tensor, cells: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Along one axis: the two cells round sample `step`, the weight of the second, and whether the sample counts."""
-    position = start + (step + 0.5) * length / tl.maximum(samples, 1)
+    """Along one axis: where a bin's sample number `step` lies, moved into the map; and 1.0 if it counts, else 0.0."""
+    position = start + (step + 0.5) * spacing
     counts = (step < samples) & (position >= -1.0) & (position <= cells)
-    position = tl.minimum(tl.maximum(position, 0.0), cells - 1.0)
-    low = position.to(tl.int32)
-    return low, tl.minimum(low + 1, cells - 1), position - low, counts
+    return tl.minimum(tl.maximum(position, 0.0), cells - 1.0), counts.to(tl.float32)
 
 
 @triton.jit
-def visit(cell: tl.tensor, weight: tl.tensor, counts: tl.tensor, total: tl.tensor, BACKWARD: tl.constexpr) -> tl.tensor:
+def visit(cell: tl.tensor, weight: tl.tensor, wanted: tl.tensor, line: tl.tensor, BACKWARD: tl.constexpr) -> tl.tensor:
+    """A cell of no weight is left alone, and that includes every cell past the map's edge."""
+    wanted = wanted & (weight != 0)
     if BACKWARD:
-        tl.atomic_add(cell, weight * total, counts, sem="relaxed")
+        tl.atomic_add(cell, weight * line, wanted, sem="relaxed")
     else:
-        total = tl.fma(tl.broadcast_to(weight, total.shape), tl.load(cell, counts, 0).to(tl.float32), total)
-    return total
+        line = tl.fma(tl.broadcast_to(weight, line.shape), tl.load(cell, wanted, 0).to(tl.float32), line)
+    return line
 
 
 @triton.jit
+def visit_row(
+    row: tl.tensor,
+    across: tl.tuple,
+    wanted: tl.tensor,
+    line: tl.tensor,
+    CHANNELS: tl.constexpr,
+    SAMPLING: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> tl.tensor:
+    """Add to `line` [bins, channels] each bin's weighted cells of one row; or, backward, add `line` to those cells.
+
+    A window of two cells follows the samples and collects their weights. A cell is visited when the window leaves it.
+    """
+    starts, spacing, samples, width = across
+    position, counts = sample_position(starts, spacing, samples, 0, width)
+    cell = position.to(tl.int32)
+    right = counts * (position - cell)
+    left = counts - right
+    GROUP: tl.constexpr = SAMPLING - 1 if SAMPLING > 0 else 3  # the samples whose loads are under way together
+    for first in range(1, SAMPLING if SAMPLING > 0 else samples, GROUP if GROUP > 0 else 1):
+        for offset in tl.static_range(GROUP):
+            position, counts = sample_position(starts, spacing, samples, first + offset, width)
+            moved = tl.where(first + offset < samples, position.to(tl.int32) - cell, 0)
+            if SAMPLING == 0:
+                moved = tl.minimum(moved, 1)  # adaptive samples are at most a cell apart, but for rounding
+            line = visit(row + cell * CHANNELS, tl.where(moved == 0, 0.0, left), wanted, line, BACKWARD)
+            if SAMPLING > 0:
+                passed = tl.where((moved == 0) | (moved == 1), 0.0, right)
+                line = visit(row + (cell + 1) * CHANNELS, passed, wanted, line, BACKWARD)
+            cell += moved
+            share = counts * (position - cell)
+            left = tl.where(moved == 0, left, tl.where(moved == 1, right, 0.0)) + (counts - share)
+            right = tl.where(moved == 0, right, 0.0) + share
+    line = visit(row + cell * CHANNELS, left, wanted, line, BACKWARD)
+    return visit(row + (cell + 1) * CHANNELS, right, wanted, line, BACKWARD)
+
+
+@triton.jit(do_not_specialize=[f"{side}{level}" for level in range(4) for side in ("height", "width")])
 def roi_align(
     features0: tl.tensor,
     features1: tl.tensor,
     features2: tl.tensor,
     features3: tl.tensor,
     boxes: tl.tensor,
+    order: tl.tensor,
     height0: tl.tensor,
     width0: tl.tensor,
     height1: tl.tensor,
@@ -70,15 +154,9 @@ def roi_align(
     width2: tl.tensor,
     height3: tl.tensor,
     width3: tl.tensor,
-    boxes_per_image: tl.tensor,
     crops: tl.tensor,
-    SCALE0: tl.constexpr,
-    SCALE1: tl.constexpr,
-    SCALE2: tl.constexpr,
-    SCALE3: tl.constexpr,
-    AREA1: tl.constexpr,
-    AREA2: tl.constexpr,
-    AREA3: tl.constexpr,
+    AREAS: tl.constexpr,
+    SCALES: tl.constexpr,
     CHANNELS: tl.constexpr,
     CROP: tl.constexpr,
     SAMPLING: tl.constexpr,
@@ -87,42 +165,51 @@ def roi_align(
     TILE_CHANNELS: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
+    """The grid is (box, block of channels, image)."""
     image = tl.program_id(2).to(tl.int64)
-    bins = tl.program_id(0) * TILE_BINS + tl.arange(0, TILE_BINS)
-    real = bins < boxes_per_image * (CROP * CROP)
-    box = boxes + 4 * (image * boxes_per_image + bins // (CROP * CROP))
-    x1 = tl.load(box, real, 0)[:, None]
-    y1 = tl.load(box + 1, real, 0)[:, None]
-    x2 = tl.load(box + 2, real, 0)[:, None]
-    y2 = tl.load(box + 3, real, 0)[:, None]
-    bins = bins[:, None]
+    first = image * tl.num_programs(0)
+    box = first + tl.load(order + first + tl.program_id(0))
+    x1, y1, x2, y2, level = load_box(boxes, box, AREAS[0], AREAS[1], AREAS[2])
+    bins = tl.arange(0, TILE_BINS)[:, None]
     channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
-    wanted = real[:, None] & (channels < CHANNELS)
+    wanted = (bins < CROP) & (channels < CHANNELS)
+    tile = crops + (box * (CROP * CROP) + bins) * CHANNELS + channels
 
-    area = (x2 - x1) * (y2 - y1)
-    level = (area >= AREA1).to(tl.int32) + (area >= AREA2).to(tl.int32) + (area >= AREA3).to(tl.int32)
     height = by_level(level, height0, height1, height2, height3)
     width = by_level(level, width0, width1, width2, width3)
-    scale = by_level(level, SCALE0, SCALE1, SCALE2, SCALE3)
+    scale = by_level(level, SCALES[0], SCALES[1], SCALES[2], SCALES[3])
+    pitch = width.to(tl.int64) * CHANNELS
     # Choosing among pointers hides their alignment from Triton, which would then load one channel at a time.
     features = by_level(level, features0, features1, features2, features3)
-    plane = tl.multiple_of(features + image * height * width * CHANNELS, [16, 16]) + channels
+    plane = tl.multiple_of(features + image * height * pitch, 16) + channels
 
-    top, bin_height, rows = bin_layout(y1, y2, scale, bins // CROP % CROP, CROP, SAMPLING, ALIGNED)
-    left, bin_width, columns = bin_layout(x1, x2, scale, bins % CROP, CROP, SAMPLING, ALIGNED)
+    top, bin_height, rows, row_spacing = bin_layout(y1, y2, scale, CROP, SAMPLING, ALIGNED)
+    left, bin_width, columns, column_spacing = bin_layout(x1, x2, scale, CROP, SAMPLING, ALIGNED)
+    across = (left + bins * bin_width, column_spacing, columns, width)
     share = 1.0 / tl.maximum(rows * columns, 1)
-    tile = crops + (image * boxes_per_image * (CROP * CROP) + bins) * CHANNELS + channels
-    total = tl.load(tile, wanted, 0) * share if BACKWARD else tl.zeros([TILE_BINS, TILE_CHANNELS], tl.float32)
-    for row in range(SAMPLING if SAMPLING > 0 else tl.max(rows)):
-        above, below, down, row_counts = neighbours(top, bin_height, rows, row, height)
-        for column in range(SAMPLING if SAMPLING > 0 else tl.max(columns)):
-            before, after, right, column_counts = neighbours(left, bin_width, columns, column, width)
-            counts = wanted & row_counts & column_counts
-            upper = plane + above * width * CHANNELS
-            lower = plane + below * width * CHANNELS
-            total = visit(upper + before * CHANNELS, (1 - down) * (1 - right), counts, total, BACKWARD)
-            total = visit(upper + after * CHANNELS, (1 - down) * right, counts, total, BACKWARD)
-            total = visit(lower + before * CHANNELS, down * (1 - right), counts, total, BACKWARD)
-            total = visit(lower + after * CHANNELS, down * right, counts, total, BACKWARD)
-    if not BACKWARD:
-        tl.store(tile, total * share, wanted)
+    zeros = tl.zeros([TILE_BINS, TILE_CHANNELS], tl.float32)
+    upper, lower = zeros, zeros  # the lines of row `held` and of the next
+    held = -2
+    for bin_row in range(CROP):
+        total = tl.load(tile, wanted, 0) * share if BACKWARD else zeros
+        for step in range(SAMPLING if SAMPLING > 0 else rows):
+            position, counts = sample_position(top + bin_row * bin_height, row_spacing, rows, step, height)
+            above = position.to(tl.int32)
+            below = tl.minimum(above + 1, height - 1)
+            down = counts * (position - above)
+            if BACKWARD:
+                visit_row(plane + above * pitch, across, wanted, total * (counts - down), CHANNELS, SAMPLING, True)
+                visit_row(plane + below * pitch, across, wanted, total * down, CHANNELS, SAMPLING, True)
+            else:
+                if above == held + 1:
+                    upper = lower
+                    lower = visit_row(plane + below * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
+                elif above != held:
+                    upper = visit_row(plane + above * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
+                    lower = visit_row(plane + below * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
+                held = above
+                total = tl.fma(tl.broadcast_to(counts - down, total.shape), upper, total)
+                total = tl.fma(tl.broadcast_to(down, total.shape), lower, total)
+        if not BACKWARD:
+            tl.store(tile, total * share, wanted)
+        tile += CROP * CHANNELS

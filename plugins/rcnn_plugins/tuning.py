@@ -23,9 +23,9 @@ CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
         "merge_rows": (32, 16),
     },
     "roi_align": {
-        "crop_tile": (2048, 1024, 512),  # bins x channels
-        "crop_channels": (256, 64),
-        "crop_warps": (4, 8),
+        "order_rows": (16, 8, 32),
+        "crop_tile": (1024, 2048, 512),  # a row of bins x channels
+        "crop_thread_values": (8, 16),  # of that tile
     },
     "candidates": {
         "decode_rows": (4, 2),
