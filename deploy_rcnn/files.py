@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from deploy_rcnn.errors import UserError
@@ -54,6 +55,16 @@ def check_output(path: Path, *suffixes: str) -> None:
         raise UserError(f"The output's name must end in {' or '.join(suffixes)}, and {path} does not.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file to write.")
+
+
+def cache_file(name: str) -> Path | None:
+    """Where to keep something that only saves time; None with no home to write in."""
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deploy-rcnn")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder / re.sub(r"[\s/]+", "-", name)
+    return None
 
 
 def sha256(content: bytes) -> str:

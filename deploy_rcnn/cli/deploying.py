@@ -70,14 +70,14 @@ def build(
     ] = None,
     batch: Annotated[str, Option(metavar="N[-N]", help="Images a call, or a range.")] = "1",
     precision: Annotated[str | None, Option(metavar="fp32|fp16|int8", help="By default, the file's own.")] = None,
-    lowering: Annotated[str | None, Option(metavar="plugins|plugin-free", help="By default, what works here.")] = None,
+    lowering: Annotated[str | None, Option(metavar="plugins|plugin-free", help="By default, the faster here.")] = None,
     data: Examples = None,
     max_ap_drop: MaxApDrop = 1.0,
     for_gpu: Annotated[float | None, Option(metavar="8.9", help="Build for another compute capability.")] = None,
     version_compatible: Annotated[bool, Option("--version-compatible", help="Let later TensorRTs load it.")] = False,
     lower_only: Annotated[bool, Option("--lower-only", help="Write TensorRT's input, as .onnx, for trtexec.")] = False,
 ) -> None:
-    """Build a TensorRT engine, and check it where there is a GPU."""
+    """Build a TensorRT engine. With a GPU, keep the fastest one that agrees."""
     with progress_bars() as progress:
         built = workflows.build(
             model,

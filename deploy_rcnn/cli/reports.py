@@ -16,11 +16,12 @@ from deploy_rcnn.cli.terminal import stdout
 from deploy_rcnn.files import as_text
 
 if TYPE_CHECKING:
-    from deploy_rcnn.engine.checked_build import Built
+    from deploy_rcnn.engine.checked_build import Attempt, Built
     from deploy_rcnn.import_hints import ImportHints
     from deploy_rcnn.predictions.tables import Prediction
     from deploy_rcnn.workflows.benchmarking import Benchmark
     from deploy_rcnn.workflows.bundling import Bundle
+    from deploy_rcnn.workflows.checking_gpu import GpuCheck
     from deploy_rcnn.workflows.comparing import Parity
     from deploy_rcnn.workflows.diagnosing import Part
     from deploy_rcnn.workflows.evaluating import Evaluation
@@ -96,9 +97,23 @@ def show_export(checkpoint: Path, onnx: Path, hints: ImportHints) -> None:
     repeat = ["SAME_IMPORT_OPTIONS"] if hints.given() - {"classes"} else []
     stdout.print(f"Wrote {onnx} ({onnx.stat().st_size / 1e6:.1f} MB).")
     _next(["parity", checkpoint, onnx, "--data", "IMAGES", *repeat], ["build", onnx, "-o", onnx.with_suffix(".engine")])
+    stdout.print("For trtexec or ONNX Runtime's TensorRT provider, use the graph from `build --lower-only` instead.")
+
+
+def _show_attempts(built: Built) -> None:
+    def outcome(attempt: Attempt) -> str:
+        if attempt.precision != built.precision and not attempt.failure:
+            return "timed for comparison"
+        return f"failed: {attempt.failure}" if attempt.failure else "kept" if attempt.lowering == built.lowering else ""
+
+    times = [f"{attempt.milliseconds:.2f}" if attempt.milliseconds else "" for attempt in built.attempts]
+    rows = [(x.lowering, x.precision, took, outcome(x)) for x, took in zip(built.attempts, times, strict=True)]
+    _table([("tried", "precision", "ms a call", ""), *rows])
 
 
 def show_build(built: Built) -> None:
+    if built.check:
+        _show_attempts(built)
     stdout.print(
         f"Wrote {built.path}: {built.library or 'lowered'}, {built.precision}, {built.lowering}, {_sizes(built)}."
     )
@@ -194,5 +209,24 @@ def show_benchmarks(results: list[Benchmark]) -> None:
 
 
 def show_doctor(parts: list[Part]) -> None:
-    notes = [part.allows if part.found else f"would allow {part.allows}: {part.remedy}" for part in parts]
-    _table([(part.name, part.found or "missing", note) for part, note in zip(parts, notes, strict=True)])
+    def row(part: Part) -> tuple[str, ...]:
+        note = part.allows if part.found else f"would allow {part.allows}: {part.remedy}"
+        return part.name, part.found or "missing", f"CUDA {part.cuda}" if part.cuda else "", note
+
+    _table([row(part) for part in parts])
+    for part in (part for part in parts if part.problem):
+        stdout.print(f"{part.problem}. To fix it:", style="yellow")
+        _table([[part.remedy]])
+
+
+def show_gpu_check(check: GpuCheck) -> None:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    stdout.print(f"The detection ops on {check.library}, against ONNX Runtime on the CPU:", style="bold")
+    rows = [
+        (x.op, x.lowering, x.verdict, number(x.largest_error, ".1e"), number(x.milliseconds, ".3f"), x.note)
+        for x in check.ops
+    ]
+    _table([("op", "lowering", "result", "error", "ms", ""), *rows])
+    stdout.print(f"Check: {check.verdict}.", style=_COLOURS[check.verdict])

@@ -130,7 +130,17 @@ def bench(
     (reports.show_json if json else reports.show_benchmarks)(results)
 
 
-def doctor(json: Json = False) -> None:
-    """Say what is installed, and what each missing part would allow."""
-
-    (reports.show_json if json else reports.show_doctor)(workflows.doctor())
+def doctor(
+    gpu: Annotated[bool, Option("--gpu", help="Also build and run each detection op; about two minutes.")] = False,
+    json: Json = False,
+) -> None:
+    """Say what is installed, whether it fits the GPU's driver, and what each missing part would allow."""
+    parts = workflows.doctor()
+    if not json:
+        reports.show_doctor(parts)
+    if not gpu:
+        return reports.show_json(parts) if json else None
+    with progress_bars() as progress:
+        check = workflows.check_gpu(progress)
+    reports.show_json({"parts": parts, "gpu": check}) if json else reports.show_gpu_check(check)
+    raise Exit(EXIT_STATUS[check.verdict])

@@ -1,46 +1,39 @@
-"""Building an engine, and trying it against its ONNX file before it gets its name."""
+"""Trying each lowering on this GPU, and saving the fastest engine that agrees with its ONNX file."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-
-import onnx
 
 from deploy_rcnn.config import Size
 from deploy_rcnn.data.shapes import drawn_pictures
+from deploy_rcnn.engine.candidate import BuildJob, Candidate, build_candidate
+from deploy_rcnn.engine.child_process import run_in_child
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS
-from deploy_rcnn.engine.plan import build_plan
-from deploy_rcnn.engine.toolchain import Toolchain
-from deploy_rcnn.engine.twin import Twin
+from deploy_rcnn.engine.plan import BuildFailed
+from deploy_rcnn.engine.toolchain import NoTensorRT
 from deploy_rcnn.errors import CheckFailed, UserError
-from deploy_rcnn.files import sha256
 from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.reduction import Reduction
 from deploy_rcnn.preprocess import ImageSource, load_image
 from deploy_rcnn.progress import Progress
-from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, Shapes, write_engine
+from deploy_rcnn.runtime.engine_file import Engine, write_engine
 from deploy_rcnn.runtime.onnx_file import description_of
-from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
-from deploy_rcnn.runtime.tensorrt import TensorRTBackend
 from deploy_rcnn.validate.comparison import Comparison
-from deploy_rcnn.validate.contenders import Contender
-from deploy_rcnn.validate.parity import compare
 
 log = logging.getLogger(__name__)
 
 CHECK_IMAGES = 16
+LEAK = "TensorRT leaks GPU memory each time that an engine with ahead-of-time plugins changes shape"
 
 
 @dataclass(frozen=True)
-class BuildJob:
-    source: Path
-    output: Path
-    model: onnx.ModelProto  # in the engine's precision
-    shapes: Shapes
-    images: Sequence[Path]  # to check on; may be empty
-    reduction: Reduction
+class Attempt:
+    lowering: str
+    precision: str
+    milliseconds: float | None = None  # of the network, for one call; None if it failed or there is no GPU
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,55 +47,90 @@ class Built:
     precision: str
     library: str | None = None  # None if the graph was only lowered
     check: Comparison | None = None  # None with no GPU to run it on
+    attempts: tuple[Attempt, ...] = ()
 
 
-def build_engine(job: BuildJob, toolchain: Toolchain, lowering: str | None, progress: Progress) -> Built:
-    """With no `lowering`, it takes plugins where they are supported, build and agree; and else goes without."""
-    if lowering == PLUGINS and toolchain.why_no_plugins:
-        raise UserError(f"Cannot build with plugins: {toolchain.why_no_plugins}. Use --lowering plugin-free.")
-    if lowering is None and toolchain.why_no_plugins:
-        log.info("Building plugin-free: %s.", toolchain.why_no_plugins)
-    elif lowering is None:
+def build_engine(
+    job: BuildJob, lowering: str | None, images: Sequence[Path], reduction: Reduction, progress: Progress
+) -> Built:
+    """With no `lowering`, it tries each that suits. `images` are to check on, and may be none."""
+    lowerings = _lowerings(job, lowering)
+    if job.toolchain.runs_here:
+        job = replace(job, images=_check_images(job, images), gate=reduction.gate if reduction.evidence else None)
+    precision = description_of(job.model).precision
+    attempts, agreeing, errors = [], [], []
+    for each in lowerings:
         try:
-            return _attempt(job, toolchain, PLUGINS, progress)
-        except (UserError, CheckFailed) as error:
-            log.warning("The plugins did not work, so the engine is built plugin-free. %s", error)
-    return _attempt(job, toolchain, lowering or PLUGIN_FREE, progress)
+            candidate = run_in_child(partial(build_candidate, job, each), progress)
+        except NoTensorRT:
+            raise
+        except (UserError, CheckFailed) as error:  # the lowering's own; a full disk is an OSError
+            errors.append(error)
+            attempts.append(Attempt(each, precision, failure=str(error)))
+        else:
+            agreeing.append(_through_gate(candidate, reduction))
+            attempts.append(Attempt(each, precision, candidate.milliseconds))
+    if not agreeing:
+        kind = CheckFailed if any(isinstance(error, CheckFailed) for error in errors) else BuildFailed
+        raise kind("\n".join(["No engine was saved.", *(f"{x.lowering}: {x.failure}" for x in attempts)]))
+    best = min(agreeing, key=lambda candidate: candidate.milliseconds or 0)
+    write_engine(best.engine)
+    kept = best.engine.description.lowering
+    if precision == "int8" and best.milliseconds:
+        attempts += _beside_fp16(job, kept, best.milliseconds, reduction, progress)
+    found = {"library": str(job.toolchain), "check": best.check, "attempts": tuple(attempts)}
+    return Built(job.output, kept, precision=precision, **found, **vars(job.shapes))  # type: ignore[arg-type]
 
 
-def _attempt(job: BuildJob, toolchain: Toolchain, lowering: str, progress: Progress) -> Built:
-    description, shapes = description_of(job.model), vars(job.shapes)
-    wanted = EngineDescription(
-        model=description,
-        lowering=lowering,
-        library=toolchain.library,
-        library_version=toolchain.version,
-        gpu=toolchain.gpu,
-        onnx=Path(os.path.relpath(job.source.resolve(), job.output.resolve().parent)).as_posix(),
-        onnx_sha256=sha256(job.source.read_bytes()),
-        for_gpu=toolchain.other_gpu,
-        version_compatible=toolchain.version_compatible,
-        **shapes,
-    )
-    plan = build_plan(job.model, wanted, toolchain, progress)
-    engine = Engine(job.output, plan, replace(wanted, plan_sha256=sha256(plan)))
-    check = _check(job, engine, progress) if toolchain.runs_here else None
-    if check and check.verdict == "fail":
-        raise CheckFailed(f"The {lowering} engine differs from {job.source}, so it was not saved. {check.summary}")
-    if check and job.reduction.evidence:
-        with TensorRTBackend(engine) as backend:
-            scored = replace(description, ap_drop=job.reduction.confirm("The engine", backend))
-        engine = replace(engine, description=replace(engine.description, model=scored))
-    write_engine(engine)
-    return Built(job.output, lowering, precision=description.precision, library=str(toolchain), check=check, **shapes)
+def _lowerings(job: BuildJob, asked: str | None) -> list[str]:
+    unsupported = job.toolchain.why_no_plugins
+    ranged = bool(job.shapes.min_batch or job.shapes.min_size)
+    if asked == PLUGINS and unsupported:
+        raise UserError(f"Cannot build with plugins: {unsupported}. Use --lowering plugin-free.")
+    if asked == PLUGINS and ranged:
+        log.warning("%s. For a long-running service, leave out --lowering or the range.", LEAK)
+    if asked:
+        return [asked]
+    if unsupported or ranged:
+        log.info("Building plugin-free: %s.", unsupported or LEAK)
+        return [PLUGIN_FREE]
+    return [PLUGINS, PLUGIN_FREE]
 
 
-def _check(job: BuildJob, engine: Engine, progress: Progress) -> Comparison:
-    images: list[ImageSource] = [*(spread(job.images, CHECK_IMAGES) or drawn_pictures(CHECK_IMAGES))]
+def _check_images(job: BuildJob, files: Sequence[Path]) -> list[ImageSource]:
+    """Each is read here first, so that a damaged one is not taken for a lowering's failure."""
+    images: list[ImageSource] = [*(spread(files, CHECK_IMAGES) or drawn_pictures(CHECK_IMAGES))]
+    for image in images:
+        load_image(image)
     # The images may all be of one shape, and every profile has kernels of its own.
-    stretched = [load_image(image).resize(size[::-1]) for size in job.shapes.input_sizes for image in images[:2]]
-    reference = Contender(job.source, lambda stages: OnnxBackend(job.source, "cpu", stages))
-    candidate = Contender(
-        job.output, lambda stages: Twin(engine, job.model) if stages else TensorRTBackend(engine), cheap_stages=False
-    )
-    return compare(reference, candidate, [*images, *stretched], progress=progress)
+    return images + [load_image(image).resize(size[::-1]) for size in job.shapes.input_sizes for image in images[:2]]
+
+
+def _through_gate(candidate: Candidate, reduction: Reduction) -> Candidate:
+    """A loss of accuracy is the precision's doing and not the lowering's, so its `CheckFailed` ends the build."""
+    if candidate.ap_drop is None:
+        return candidate
+    built = candidate.engine.description
+    drop = reduction.confirm(f"The {built.lowering} engine", built.model.precision, candidate.ap_drop)
+    scored = replace(built, model=replace(built.model, ap_drop=drop))
+    return replace(candidate, engine=Engine(candidate.engine.path, candidate.engine.plan, scored))
+
+
+def _beside_fp16(
+    job: BuildJob, lowering: str, int8_milliseconds: float, reduction: Reduction, progress: Progress
+) -> list[Attempt]:
+    """Converting to and from integers can cost a GPU more than the integers save."""
+    if (model := reduction.fp16_alternative) is None:
+        return []
+    try:
+        rival = replace(job, model=model, gate=None, checked=False)
+        milliseconds = run_in_child(partial(build_candidate, rival, lowering), progress).milliseconds
+    except UserError as error:
+        return [Attempt(lowering, "fp16", failure=str(error))]
+    if milliseconds and milliseconds < int8_milliseconds:
+        log.warning(
+            "INT8 is slower than FP16 here, %.2f ms against %.2f. Build from the FP32 file with --precision fp16.",
+            int8_milliseconds,
+            milliseconds,
+        )
+    return [Attempt(lowering, "fp16", milliseconds)]

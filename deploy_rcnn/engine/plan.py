@@ -1,21 +1,20 @@
 """From an ONNX model to a TensorRT plan, through Polygraphy."""
 
 import importlib
-import os
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import onnx
 
 from deploy_rcnn import contract
 from deploy_rcnn.engine.lowering import PLUGINS, lower, with_static_inputs
-from deploy_rcnn.engine.toolchain import RTX_CAPABILITIES, Toolchain
+from deploy_rcnn.engine.toolchain import RTX_CAPABILITIES, NoTensorRT, Toolchain
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.files import cache_file
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.engine_file import TENSORRT_RTX, EngineDescription, Shape
-from deploy_rcnn.runtime.tensorrt import tensorrt_logger
+from deploy_rcnn.runtime.installation import find_installation
+from deploy_rcnn.runtime.loaded_engine import tensorrt_logger
 
 Profile = dict[str, tuple[Shape, Shape]]
 """The smallest and the largest shape of each input."""
@@ -54,6 +53,10 @@ def compile_graph(
 
     trt: Any = importlib.import_module(toolchain.library)
     logger = backend.util.TRT_LOGGER = tensorrt_logger(trt)
+    try:
+        trt.Builder(logger)
+    except TypeError as error:  # how the bindings report a null builder
+        raise NoTensorRT(str(find_installation().why_tensorrt_does_not_start(toolchain.library))) from error
     lowered = lower(model, lowering, toolchain.plugin_capability)
     if lowering == PLUGINS:
         importlib.import_module("rcnn_plugins.registry")
@@ -70,6 +73,8 @@ def compile_graph(
             )
             config = _config(trt, toolchain, options)(builder, network)
             config.clear_flag(trt.BuilderFlag.TF32)
+            if toolchain.library == TENSORRT_RTX:  # or it may allocate as it runs, which a CUDA graph cannot hold
+                config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             return bytes(backend.engine_bytes_from_network((builder, network), config, save_timing_cache=cache))
     except PolygraphyException as error:
         raise BuildFailed(f"{toolchain} could not build the engine. {logger.take_errors()} {error}") from error
@@ -95,14 +100,10 @@ def _config(trt: Any, toolchain: Toolchain, options: dict[str, Any]) -> Any:
 
 def timing_cache_path(toolchain: Toolchain) -> str | None:
     """Where TensorRT's timings of kernels are kept between builds. TensorRT-RTX times none."""
-    with suppress(OSError, RuntimeError):  # with no home to write in, a build is only slower
-        if toolchain.library != TENSORRT_RTX and toolchain.gpu:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "deploy-rcnn")
-            folder.mkdir(parents=True, exist_ok=True)
-            name = "-".join([toolchain.version, *toolchain.gpu.name.replace("/", " ").split()])
-            if os.access(folder, os.W_OK):
-                return str(folder / (f"{name}-portable.timings" if toolchain.other_gpu else f"{name}.timings"))
-    return None
+    if toolchain.library == TENSORRT_RTX or not toolchain.gpu:
+        return None
+    path = cache_file(f"{toolchain.version} {toolchain.gpu.name}{' portable' if toolchain.other_gpu else ''}.timings")
+    return str(path) if path else None
 
 
 def _monitor(trt: Any, task: str, progress: Progress) -> Any:

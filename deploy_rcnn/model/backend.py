@@ -18,6 +18,7 @@ from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.model.probing import probe
 from deploy_rcnn.ops.anchors import Anchors
 from deploy_rcnn.runtime.backend import Arrays, Backend
+from deploy_rcnn.runtime.feeder import CAPTURE_LOCK
 
 _CHECKSUM = "checksum"
 
@@ -49,6 +50,13 @@ def require_finite(outputs: Arrays, description: Description) -> Arrays:
     return outputs
 
 
+def _free_unused_models() -> None:
+    """Traced modules are in reference cycles, and the garbage collector does not know that the GPU is filling up."""
+    with CAPTURE_LOCK:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
@@ -65,6 +73,8 @@ class TorchBackend(Backend):
         description = replace(model.description, precision=precision)  # type: ignore[arg-type]
         super().__init__(description, stages, batch_size=1 if self.device.type == "cpu" else 4)
         self.gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        if self.gpu:
+            _free_unused_models()
         self.model: Any = for_inference(model, self.device, precision)
         self._lock = threading.RLock()
 
@@ -95,5 +105,4 @@ class TorchBackend(Backend):
         with self._lock:
             self.model = None
         if self.gpu:
-            gc.collect()  # traced modules are in cycles
-            torch.cuda.empty_cache()
+            _free_unused_models()

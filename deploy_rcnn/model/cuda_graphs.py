@@ -1,6 +1,7 @@
 """The PyTorch model as one CUDA graph for each shape of input."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,12 @@ from deploy_rcnn.model.backend import TorchBackend, find_device, require_finite
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.ops.roi_align import runs_as_kernel
 from deploy_rcnn.runtime.backend import Arrays, timed
-from deploy_rcnn.runtime.feeder import DeviceArray, Feeder, Program
+from deploy_rcnn.runtime.feeder import DeviceArray, Feeder, Program, undisturbed
 
 log = logging.getLogger(__name__)
 
 MAX_GRAPHS = 32  # further shapes are launched one kernel at a time
+CAPTURE_TRIES = 3  # for each shape: a capture also fails when memory is short, or another library disturbs it
 
 
 class NotRecordable(Exception):
@@ -39,9 +41,10 @@ class Recorder:
         with torch.cuda.stream(self.stream):
             work()  # compiles the kernels, and lets cuDNN plan
             try:
-                with torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"):
+                with undisturbed(), torch.cuda.graph(graph, self._pool, self.stream, capture_error_mode="thread_local"):
                     result = work()
             except RuntimeError as error:
+                self._pool = torch.cuda.graph_pool_handle()  # PyTorch may count this one as still being captured into
                 raise NotRecordable(str(error)) from error
 
         def replay() -> None:
@@ -59,7 +62,7 @@ class GraphedBackend(TorchBackend):
     def __init__(self, model: FasterRCNN, device: str | None = None, precision: str = "fp32") -> None:
         super().__init__(model, device, precision=precision)
         self._recorder = Recorder(self.device)
-        self._room = MAX_GRAPHS
+        self._failures: Counter[tuple[int, ...]] = Counter()
         self.feeder = Feeder(self._record, self._recorder.device_index, self._recorder.handle)
         self._lock = self.feeder.lock
 
@@ -75,14 +78,16 @@ class GraphedBackend(TorchBackend):
         return self.timed_infer(images, image_sizes)[0]
 
     def timed_infer(self, images: np.ndarray, image_sizes: np.ndarray) -> tuple[Arrays, float]:
-        if images.shape in self.feeder.programs or len(self.feeder.programs) < self._room:
+        may_record = len(self.feeder.programs) < MAX_GRAPHS and self._failures[images.shape] < CAPTURE_TRIES
+        if images.shape in self.feeder.programs or may_record:
             try:
                 inputs = dict(zip(contract.INPUTS, (images, image_sizes), strict=True))
                 outputs, seconds = self.feeder.run(images.shape, inputs)
                 return require_finite(outputs, self.description), seconds
             except NotRecordable as error:
-                log.warning("This model cannot be a CUDA graph, so it runs more slowly. %s", error)
-                self._room = 0
+                self._failures[images.shape] += 1
+                if self._failures[images.shape] == CAPTURE_TRIES:
+                    log.warning("This model cannot be a CUDA graph at this size, so it runs more slowly. %s", error)
         return timed(super().infer, images, image_sizes)
 
     def close(self) -> None:

@@ -58,6 +58,8 @@ class FusedConvolution(nn.Module):
         """That call has no gradient, and is reported to be slow on a stem's three channels."""
         plain = self.convolution.groups == 1 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
         usable = maps.is_cuda and weight.dtype != torch.float32 and not torch.is_grad_enabled()
+        if usable and weight.dtype == torch.bfloat16:  # PyTorch checks this for its other convolutions
+            usable = torch.cuda.get_device_capability(maps.device) >= (8, 0)
         return usable and plain and isinstance(self.activation, nn.ReLU) and torch.backends.cudnn.enabled
 
 

@@ -22,6 +22,7 @@ class Calibration:
     ranges: dict[str, tuple[float, float]]  # by tensor: the mean over the images of its lowest and its highest value
     means: Arrays = field(default_factory=dict)  # of each layer's input, by channel
     costs: dict[str, float] = field(default_factory=dict)  # by layer: its share of all layers' work
+    rounded: bool = False  # whether it comes from an INT8 file, whose weights are already rounded
 
 
 def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:

@@ -11,6 +11,12 @@ from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.runtime.onnx_graph import LAYER_TYPES, cast, set_nodes, tensor_types
 
 ENDS = (contract.OBJECTNESS, contract.DELTAS, contract.CLASS_LOGITS, contract.BOX_DELTAS)
+_SUFFIX = "_fp16"  # of a tensor that has both forms
+
+
+def in_fp32(name: str) -> str:
+    """What a tensor of an FP16 model is called in the FP32 one."""
+    return name.removesuffix(_SUFFIX)
 
 
 def dense_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -43,7 +49,7 @@ class _Rewrite:
         """A layer's weight keeps its name, by which the layer is known."""
         if name in self.halves:
             return self.halves[name]
-        half = self.halves[name] = name if is_layers_weight and name in self.weights else f"{name}_fp16"
+        half = self.halves[name] = name if is_layers_weight and name in self.weights else name + _SUFFIX
         if name in self.weights:
             with np.errstate(over="ignore"):  # the check after the conversion names the layer
                 tensor = numpy_helper.from_array(numpy_helper.to_array(self.weights[name]).astype("f2"), half)
@@ -60,7 +66,7 @@ class _Rewrite:
         self.nodes.append(node)
         for index, name in enumerate(node.output):
             if name in ENDS:
-                node.output[index] = f"{name}_fp16"
+                node.output[index] = name + _SUFFIX
                 self.nodes.append(cast(node.output[index], name, TensorProto.FLOAT))
                 self.declare(node.output[index], name)
             elif name in self.floats:

@@ -13,12 +13,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from deploy_rcnn.precision.calibration import Calibration
+from deploy_rcnn.precision.half import in_fp32
 from deploy_rcnn.runtime.onnx_graph import layer_name, layers, readers, set_nodes
 
 # Without VNNI, an x86 CPU adds two products in 16 bits, and 2 x 255 x 64 is the most that fits. Depthwise
-# convolutions take another way.
-WEIGHT_STEPS = 64
-DEPTHWISE_STEPS = 127
+# convolutions take another way there, and a GPU has no such limit.
+X86_WEIGHT_STEPS = 64
+ALL_WEIGHT_STEPS = 127
+FP16_SCALES_OPSET = 19  # its other operators take all that those of opset 18 take
 FLAT_BEYOND = {"HardSwish": (-3.0, np.inf)}  # an activation that is constant outside a range needs no steps there
 RPN_OUTPUTS = ("rpn.objectness", "rpn.deltas")  # in 8 bits, anchors would tie and boxes would move in jumps
 
@@ -44,6 +46,8 @@ class _Rewrite:
         self.model = model
         self.calibration = calibration
         self.symmetric = symmetric
+        self.in_fp16 = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
+        self.float_type = np.float16 if self.in_fp16 else np.float32
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self.readers = readers(model)
         self.nodes: list[onnx.NodeProto] = []
@@ -51,21 +55,31 @@ class _Rewrite:
         self.copies: dict[str, str] = {}  # of float tensors, quantised for some of their readers
         self.weights: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # each layer's scales, and its rounding errors
 
+    def values(self, name: str) -> np.ndarray:
+        return numpy_helper.to_array(self.stored[name]).astype("f4")
+
     def store(self, name: str, array: np.ndarray) -> str:
         if name in self.stored:
             self.stored[name].name = f"{name}_replaced"
         self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
         return name
 
+    def stored_scale(self, scale: float | np.ndarray) -> np.ndarray:
+        """In the type of the tensors. FP16 is rounded up, so that the largest value still fits and no scale is 0."""
+        rounded = np.asarray(scale, self.float_type)
+        return (
+            np.where(rounded < scale, np.nextafter(rounded, np.float16(np.inf)), rounded) if self.in_fp16 else rounded
+        )
+
     def steps(self, name: str) -> Steps:
         if name in self.integer:
             return self.integer[name]
-        low, high = self.calibration.ranges[name]
+        low, high = self.calibration.ranges[in_fp32(name)]
         if len(self.readers[name]) == 1:
             low, high = np.clip((low, high), *FLAT_BEYOND.get(self.readers[name][0].op_type, (-np.inf, np.inf)))
         low, high = min(low, 0), max(high, 1e-6)
         if self.symmetric:
-            return Steps(np.array(max(-low, high) / 127, "f4"), np.array(0, "i1"))
+            return Steps(self.stored_scale(np.float32(max(-low, high) / 127)), np.array(0, "i1"))
         return Steps(np.array((high - low) / 255, "f4"), np.array(round(255 * -low / (high - low)), "u1"))
 
     def pair(self, source: str | None, target: str, steps: Steps) -> None:
@@ -90,34 +104,37 @@ class _Rewrite:
     def quantise_weight(self, own_nodes: list[onnx.NodeProto]) -> None:
         first = own_nodes[0]
         name = first.input[1]
-        weight = numpy_helper.to_array(self.stored[first.input[1]])
-        most = DEPTHWISE_STEPS if weight.shape[1] == 1 and _groups(first) == len(weight) else WEIGHT_STEPS
+        weight = self.values(name)
+        depthwise = weight.shape[1] == 1 and _groups(first) == len(weight)
+        # Weights that come from an INT8 file keep their steps: rounding them to others would only add error.
+        most = ALL_WEIGHT_STEPS if depthwise or (self.symmetric and not self.calibration.rounded) else X86_WEIGHT_STEPS
         scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / most, 1e-12)
         if len(first.input) > 2:  # a dead channel's steps must not be so fine that its bias passes 32 bits
             finest = min(float(self.steps(node.input[0]).scale) for node in own_nodes)
-            scale = np.maximum(scale, np.abs(numpy_helper.to_array(self.stored[first.input[2]])) / finest / 2**29)
+            scale = np.maximum(scale, np.abs(self.values(first.input[2])) / finest / 2**29)
+        scale = self.stored_scale(scale)
         column = scale.astype("f4").reshape(-1, *[1] * (weight.ndim - 1))
         integers = np.rint(weight / column).astype("i1")
         self.weights[name] = column.reshape(-1), (integers * column - weight).reshape(*weight.shape[:2], -1).sum(2)
         self.stored[name].name = f"{name}_float"  # the layer's name stays with what the node reads
         if self.symmetric:
-            self.store(f"{name}_rounded", integers * column)
+            self.store(f"{name}_on_steps", (integers * column).astype(self.float_type))
         else:
             self.store(f"{name}_q", integers)
-        steps = Steps(column.reshape(-1), np.zeros(len(scale), "i1"))
-        self.pair(f"{name}_rounded" if self.symmetric else None, name, steps)
+        steps = Steps(scale, np.zeros(len(scale), "i1"))
+        self.pair(f"{name}_on_steps" if self.symmetric else None, name, steps)
 
     def quantise_layer(self, node: onnx.NodeProto) -> None:
         """The bias makes up for what rounding the weights does to the mean of the output."""
         source = node.input[0]
         scale, errors = self.weights[node.input[1]]
-        bias = numpy_helper.to_array(self.stored[node.input[2]]) if len(node.input) > 2 else np.zeros_like(scale)
-        if (means := self.calibration.means.get(source)) is not None:
+        bias = self.values(node.input[2]) if len(node.input) > 2 else np.zeros_like(scale)
+        if (means := self.calibration.means.get(in_fp32(source))) is not None:
             bias = bias - (errors * np.repeat(means.reshape(_groups(node), -1), len(scale) // _groups(node), 0)).sum(1)
         name = f"{node.output[0]}_bias"
         scale = scale * self.steps(source).scale
         if self.symmetric:
-            self.store(name, bias.astype("f4"))
+            self.store(name, bias.astype(self.float_type))
         else:
             self.store(f"{name}_q", np.rint(bias / scale).clip(-(2**30), 2**30).astype("i4"))
             self.pair(None, name, Steps(scale, np.zeros(len(scale), "i4")))
@@ -131,7 +148,7 @@ def _groups(node: onnx.NodeProto) -> int:
 def to_int8(
     model: onnx.ModelProto, calibration: Calibration, chosen: Collection[str], for_tensorrt: bool = False
 ) -> onnx.ModelProto:
-    """A copy of an FP32 model with the `chosen` layers in INT8."""
+    """A copy with the `chosen` layers in INT8. The model is FP32, or for TensorRT may be FP16."""
     model = deepcopy(model)
     rewrite = _Rewrite(model, calibration, for_tensorrt)
     all_layers = layers(model)
@@ -163,6 +180,9 @@ def to_int8(
             node.output[0] = f"{made}_float"
             rewrite.pair(node.output[0], made, integer[made])
     set_nodes(model, rewrite.nodes)
+    for opset in (opset for part in (model, *model.functions) for opset in part.opset_import):
+        if rewrite.in_fp16 and not opset.domain:
+            opset.version = max(opset.version, FP16_SCALES_OPSET)
     return model
 
 
@@ -186,4 +206,4 @@ def without_int8(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Calibration]:
         for listed in (node.input, node.output):
             listed[:] = [names.get(name, name) for name in listed]
     set_nodes(model, nodes)
-    return model, Calibration(ranges)  # type: ignore[arg-type]
+    return model, Calibration(ranges, rounded=True)  # type: ignore[arg-type]

@@ -75,20 +75,17 @@ class Reduction:
         with self._backend(self._unrounded()) as backend:
             return Gate.open(backend, self.evidence, self.progress)
 
-    def drop(self, backend: Backend) -> float:
-        return self.earlier_drop + self.gate.drop(backend, self.progress)
-
-    def confirm(self, what: str, backend: Backend) -> float:
-        """The drop of something made from the reduced model, if it is within the limit."""
-        if (drop := self.drop(backend)) > self.max_ap_drop:
-            blamed = list(self.harm) if backend.description.precision == "int8" else []
+    def confirm(self, what: str, precision: str, gate_drop: float) -> float:
+        """The whole drop of something that was made from the reduced model and lost `gate_drop`, if it is allowed."""
+        if (drop := self.earlier_drop + gate_drop) > self.max_ap_drop:
+            blamed = list(self.harm) if precision == "int8" else []
             raise CheckFailed(self.refusal(what, drop, blamed))
         log.info("%s changes AP by %+.2f points, %s.", what, -drop, self.gate)
         return drop
 
     def _drop(self, model: onnx.ModelProto) -> float:
         with self._backend(model) as backend:
-            return self.drop(backend)
+            return self.earlier_drop + self.gate.drop(backend, self.progress)
 
     def _backend(self, model: onnx.ModelProto) -> Backend:
         backend = OnnxBackend(model)
@@ -153,9 +150,21 @@ class Reduction:
 
         return harm_by_layer(model, alone, self._candidates, self._few_inputs(), self.progress)
 
+    @cached_property
+    def fp16_alternative(self) -> onnx.ModelProto | None:
+        """The model that INT8 is made from, in FP16 and not scored; None if that overflows."""
+        model = self._described(to_fp16(self._calibrated[0]), "fp16", float_layers=())
+        if layer := overflowing_layer(model, self._few_inputs()):
+            log.info("FP16 overflows in %s, so the layers that are not INT8 stay FP32.", layer)
+        return None if layer else model
+
     def int8_without(self, left: Sequence[str]) -> onnx.ModelProto:
+        """For TensorRT, the other layers are FP16."""
         chosen = [name for name in self._candidates if name not in left]
-        model = to_int8(*self._calibrated, chosen, self.for_tensorrt)
+        floats, calibration = self._calibrated
+        if self.for_tensorrt and self.fp16_alternative is not None:
+            floats = self.fp16_alternative
+        model = to_int8(floats, calibration, chosen, self.for_tensorrt)
         float_layers = tuple(dict.fromkeys((*self.description.float_layers, *left)))
         return self._described(model, "int8", float_layers=float_layers)
 

@@ -4,18 +4,34 @@ All computing goes on one stream. Each call under way has a lane: pinned memory,
 stream for its upload. So one call's pixels travel, and its work is queued, while the other's computes.
 """
 
+import gc
 import math
 import queue
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import finalize
 
 import numpy as np
 
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.runtime.backend import LANES, Arrays
 from deploy_rcnn.runtime.cuda import Stream, host_view
+
+CAPTURE_LOCK = threading.RLock()
+"""Held while a CUDA graph is captured, and while a model's memory is freed, which would break a capture."""
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a capture. The garbage collector stays off too, since it may free another model's graphs at any moment."""
+    with CAPTURE_LOCK, ExitStack() as afterwards:
+        if gc.isenabled():
+            gc.disable()
+            afterwards.callback(gc.enable)
+        yield
 
 
 @dataclass(frozen=True)
@@ -66,17 +82,32 @@ class _Lane:
         return device
 
 
+def _release(stream: Stream, owned: ExitStack, lanes: list[_Lane]) -> None:
+    """The streams go last: TensorRT's objects need theirs, and the primary context, while they are destroyed."""
+    with CAPTURE_LOCK, ExitStack() as streams:
+        for each in (stream, *(lane.stream for lane in lanes)):
+            streams.callback(each.close)
+        with stream.current():
+            owned.close()
+
+
 class Feeder:
+    """It frees all that it holds when it is closed, or else when it is collected."""
+
     def __init__(self, load: Callable[[Any], Program], device: int = 0, stream: int | None = None) -> None:
         """`load` makes the program for a key, the first time that `run` is given that key."""
         self.stream = Stream(device, stream)
         self._load = load
         self.programs: dict[Hashable, Program] = {}
+        self.owned = ExitStack()  # released before the streams; nothing in it may refer to the feeder
         self.lock = threading.RLock()  # held while work is put on `stream`
         self._closed = False
+        lanes = [_Lane(device) for _ in range(LANES)]
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
-        for _ in range(LANES):
-            self._lanes.put(_Lane(device))
+        for lane in lanes:
+            self._lanes.put(lane)
+        self._release = finalize(self, _release, self.stream, self.owned, lanes)
+        self._release.atexit = False
 
     def run(self, key: Hashable, inputs: Arrays) -> tuple[Arrays, float]:
         """The outputs, and the seconds that the GPU spent on the network.
@@ -95,7 +126,8 @@ class Feeder:
     def _run(self, lane: _Lane, key: Hashable, inputs: Arrays) -> tuple[Arrays, float]:
         with self.lock:
             if key not in self.programs:
-                self.programs[key] = self._load(key)
+                with undisturbed():
+                    self.programs[key] = self._load(key)
         program = self.programs[key]
         stream = self.stream
         staged = {name: lane.stage(name, inputs[name], like) for name, like in program.inputs.items()}
@@ -122,9 +154,10 @@ class Feeder:
         if closed:
             return
         lanes = [self._lanes.get() for _ in range(LANES)]
-        with self.stream.current():
-            self.programs.clear()
-        for lane in lanes:
-            lane.stream.close()
-            self._lanes.put(lane)
-        self.stream.close()
+        try:
+            with CAPTURE_LOCK:
+                self.programs.clear()
+                self._release()
+        finally:
+            for lane in lanes:
+                self._lanes.put(lane)

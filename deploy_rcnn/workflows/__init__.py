@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from deploy_rcnn.workflows.benchmarking import bench as bench
     from deploy_rcnn.workflows.building import build as build
     from deploy_rcnn.workflows.bundling import bundle as bundle
+    from deploy_rcnn.workflows.checking_gpu import check_gpu as check_gpu
     from deploy_rcnn.workflows.comparing import parity as parity
     from deploy_rcnn.workflows.comparing import read_stages as read_stages
     from deploy_rcnn.workflows.diagnosing import doctor as doctor
@@ -23,6 +24,7 @@ _MODULES = {
     "benchmarking": ["bench"],
     "building": ["build"],
     "bundling": ["bundle"],
+    "checking_gpu": ["check_gpu"],
     "comparing": ["parity", "read_stages"],
     "diagnosing": ["doctor"],
     "evaluating": ["evaluate"],

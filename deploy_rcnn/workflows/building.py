@@ -8,7 +8,8 @@ from typing import Any
 from deploy_rcnn.config import MAX_BATCH, Resize, Size
 from deploy_rcnn.data import find_unlabelled
 from deploy_rcnn.description import Description
-from deploy_rcnn.engine.checked_build import BuildJob, Built, build_engine
+from deploy_rcnn.engine.candidate import BuildJob
+from deploy_rcnn.engine.checked_build import Built, build_engine
 from deploy_rcnn.engine.lowering import LOWERINGS, PLUGIN_FREE, lower, with_static_inputs
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
@@ -47,7 +48,7 @@ def build(
             which each image keeps its own. By default the model's own resize rule holds.
         batch: images a call, or the least and the most.
         precision: by default the file's own.
-        lowering: "plugins" or "plugin-free". By default, plugins where they work.
+        lowering: "plugins" or "plugin-free". By default each is built, checked and timed, and the fastest is kept.
         data: images like those to come: to choose the input size by, to calibrate and to check on.
         max_ap_drop: in points. Below FP32, an engine that loses more on `data` raises `CheckFailed`.
         for_gpu: the compute capability of another GPU that is to run it, such as 8.9.
@@ -82,7 +83,7 @@ def build(
     )
     graph = reduction.to(precision)
     if toolchain:
-        return build_engine(BuildJob(source, output, graph, shapes, images, reduction), toolchain, lowering, progress)
+        return build_engine(BuildJob(source, output, graph, shapes, toolchain), lowering, images, reduction, progress)
     lowering = lowering or PLUGIN_FREE  # trtexec cannot register plugins that are written in Python
     write_files({output: lower(with_static_inputs(graph, shapes), lowering).SerializeToString()})
     return Built(output, lowering, shapes.batch, shapes.input_sizes, shapes.min_batch, shapes.min_size, precision)

@@ -1,8 +1,12 @@
+import errno
 import hashlib
 import json
+import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -11,17 +15,15 @@ import pytest
 from deploy_rcnn import Detector, UserError, workflows
 from deploy_rcnn.description import Description
 from deploy_rcnn.engine import toolchain as toolchains
-from deploy_rcnn.engine.plan import BuildFailed, timing_cache_path
+from deploy_rcnn.engine.plan import BuildFailed, compile_graph, timing_cache_path
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.precision.gate import Gate
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.runtime.cuda import Gpu
-from tests.support.models import change_weight, changed_onnx
+from tests.support.engine_faults import damage, spoil_plugins
+from tests.support.models import changed_onnx
 from tests.support.pictures import assert_same, picture
-
-
-def damage(model):
-    change_weight(model, "box_head.deltas.bias", lambda bias: bias + 0.5)
 
 
 def test_a_real_engine_is_a_plain_plan_with_its_description_beside_it(demo, toolchain):
@@ -77,22 +79,80 @@ def test_plugins_need_full_tensorrt_10_9(library, version, plugins):
     assert (toolchains.Toolchain(library, version, None).why_no_plugins is None) == plugins
 
 
-@pytest.mark.parametrize("fault", ["wrong", "refused"])
-def test_plugins_that_fail_give_way_to_plugin_free(trained, stand_in, tmp_path, command, fault):
+def saved_lowering(folder):
+    return json.loads((folder / "m.engine.json").read_text())["lowering"]
+
+
+@pytest.mark.parametrize("faster", ["plugins", "plugin-free"])
+def test_the_faster_lowering_is_kept_and_both_times_are_printed(trained, stand_in, tmp_path, command, faster):
+    stand_in.milliseconds = {"plugins fp32": 7.5, "plugin-free fp32": 7.5, f"{faster} fp32": 2.25}
+    result = command("build", trained.onnx, "-o", tmp_path / "m.engine", "--size", "128x192")
+    assert (result.status, saved_lowering(tmp_path)) == (0, faster)
+    assert re.search(rf"{faster} +fp32 +2.25 +kept", result.out)
+    assert re.search(r"fp32 +7.50\n", result.out)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("wrong", "differs from"), ("refused", "no such plugin"), ("abort", r"Aborted\). illegal address")],
+)
+def test_a_lowering_that_fails_costs_only_itself(trained, stand_in, tmp_path, command, fault, said):
+    stand_in.spoil, stand_in.real_children = partial(spoil_plugins, fault), fault == "abort"
+    stand_in.milliseconds = {"plugins fp32": 0.1}
+    result = command("build", trained.onnx, "-o", tmp_path / "m.engine", "--size", "128x192")
+    assert (result.status, saved_lowering(tmp_path)) == (0, "plugin-free")
+    assert re.search(f"plugins +fp32 +failed: .*{said}", result.out)
+
+
+@pytest.mark.parametrize(("cause", "status", "said"), [("disk", 2, "No space left"), ("gate", 1, "costs 9.00 points")])
+def test_a_full_disk_or_a_failed_gate_stops_the_build(
+    trained, stand_in, tmp_path, command, monkeypatch, cause, status, said
+):
+    tried = []
+
     def spoil(model, lowering):
-        if lowering == "plugins" and fault == "refused":
-            raise BuildFailed("no such plugin")
-        if lowering == "plugins":
-            damage(model)
+        tried.append(lowering)
+        if cause == "disk":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     stand_in.spoil = spoil
-    result = command("build", trained.onnx, "-o", tmp_path / "m.engine")
-    assert (result.status, "The plugins did not work" in result.err) == (0, True)
-    assert json.loads((tmp_path / "m.engine.json").read_text())["lowering"] == "plugin-free"
+    monkeypatch.setattr(Gate, "drop", lambda gate, backend, progress: 9.0 if backend.gpu else 0.0)
+    options = ["--precision", "fp16", "--data", trained.data / "val", "--size", "128x192"]
+    result = command("build", trained.onnx, "-o", tmp_path / "m.engine", *options)
+    assert (result.status, said in result.err, tried, list(tmp_path.iterdir())) == (status, True, ["plugins"], [])
+
+
+def test_when_every_lowering_fails_each_reason_is_given(trained, stand_in, tmp_path):
+    def refuse(model, lowering):
+        raise BuildFailed(f"not as {lowering}")
+
+    stand_in.spoil = refuse
+    with pytest.raises(BuildFailed, match="not as plugins\nplugin-free: not as plugin-free"):
+        workflows.build(trained.onnx, tmp_path / "m.engine")
+
+
+@pytest.mark.parametrize(("int8", "slower"), [(3.0, True), (1.5, False)])
+def test_int8_is_timed_against_fp16(reduced, stand_in, tmp_path, command, int8, slower):
+    stand_in.milliseconds = {"plugins int8": int8, "plugins fp16": 2.0}
+    result = command(
+        "build", reduced["int8"], "-o", tmp_path / "m.engine", "--lowering", "plugins", "--size", "128x192"
+    )
+    assert (result.status, "INT8 is slower than FP16" in result.err) == (0, slower)
+    assert re.search(r"fp16 +2.00 +timed for comparison", result.out)
+    assert json.loads((tmp_path / "m.engine.json").read_text())["model"]["precision"] == "int8"
+
+
+def test_a_driver_that_tensorrt_cannot_start_on_is_named(toolchain, monkeypatch):
+    def null_builder(logger):
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(f"{toolchain.library}.Builder", null_builder)
+    with pytest.raises(toolchains.NoTensorRT, match=r"cannot initialise CUDA.*To fix it"):
+        compile_graph(onnx.ModelProto(), "plugin-free", toolchain)
 
 
 def test_an_engine_that_fails_its_check_does_not_get_the_name(trained, stand_in, tmp_path, command):
-    assert "plugins" in command("build", trained.onnx, "-o", tmp_path / "m.engine").out
+    assert command("build", trained.onnx, "-o", tmp_path / "m.engine", "--lowering", "plugins").status == 0
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     stand_in.spoil = lambda model, lowering: damage(model)
     result = command("build", trained.onnx, "-o", tmp_path / "m.engine", "--lowering", "plugins")
@@ -130,7 +190,8 @@ def test_a_real_engine_builds_for_ranges_and_for_another_gpu_and_reports_its_pro
 
 def test_within_its_ranges_an_engine_pads_no_more_than_the_checkpoint(trained, stand_in, tmp_path, command):
     result = command("build", trained.onnx, "-o", tmp_path / "m.engine", "--size", "96x96-224x224", "--batch", "1-3")
-    assert "batch 1 to 3, input 96x96 to 224x224" in result.out
+    assert "plugin-free, batch 1 to 3, input 96x96 to 224x224" in result.out
+    assert "leaks GPU memory" in result.err
     assert stand_in.profiles == [{"images": ((1, 96, 96, 3), (3, 224, 224, 3)), "image_sizes": ((1, 2), (3, 2))}]
     images = [picture(size, seed) for seed, size in enumerate([(240, 320)] * 4 + [(240, 240), (300, 240), (240, 320)])]
     with Detector(tmp_path / "m.engine") as engine:

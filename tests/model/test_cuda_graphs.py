@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -48,6 +49,22 @@ def test_each_shape_is_recorded_once_and_threads_keep_their_images(
                 assert_same(*pair)
         assert graphs <= len(backend.feeder.programs) <= graphs + (room == 1)  # two lanes may both see room
     assert not stand_in.memory
+
+
+def test_a_capture_that_fails_once_is_tried_again(trained, stand_in):
+    inputs = network_input((128, 160), 1)
+    with GraphedBackend(load_checkpoint(trained.checkpoint), "cpu") as backend:
+        stand_in.capturable = False
+        expected = backend.infer(*inputs)
+        stand_in.capturable = True
+        assert_same_outputs(expected, backend.infer(*inputs))
+        assert len(backend.feeder.programs) == 1
+
+
+def test_a_backend_that_is_never_closed_gives_its_memory_back(trained, stand_in):
+    GraphedBackend(load_checkpoint(trained.checkpoint), "cpu").infer(*network_input((128, 160), 1))
+    gc.collect()
+    assert (stand_in.calls["cuMemAlloc"], stand_in.memory) == (2, {})
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -127,6 +127,26 @@ def test_tensorrt_gets_the_symmetric_form_and_its_accuracy_is_checked_again(plen
         if node.op_type == "Add" and any(made_by.get(x) in pairs for x in node.input)
     ]
     assert all(sorted(kinds) == ["Conv", "DequantizeLinear"] for kinds in sums)
+    assert (
+        {stored[x.input[1]].dtype.name for x in pairs} == {stored["model.rpn.deltas.weight"].dtype.name} == {"float16"}
+    )
+    assert largest_weight_steps(model) == {64}  # those of the file
+    onnx.checker.check_model(model, full_check=True)
+
+
+def largest_weight_steps(model):
+    stored = {x.name: onnx.numpy_helper.to_array(x).astype("f4") for x in model.graph.initializer}
+    weights = [x.input for x in model.graph.node if x.op_type == "QuantizeLinear" and x.input[0] in stored]
+    return {int(np.rint(np.abs(stored[weight].T / stored[scale]).max())) for weight, scale, _ in weights}
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_from_fp32_tensorrt_gets_all_127_steps_and_fp16_where_that_holds_the_values(trained, tmp_path, overflows):
+    source = changed_onnx(trained.onnx, tmp_path / "m.onnx", rescale_between) if overflows else trained.onnx
+    options = {"precision": "int8", "data": trained.data / "val", "max_ap_drop": 5, "lower_only": True}
+    model = onnx.load(workflows.build(source, tmp_path / "int8.onnx", **options).path)
+    assert largest_weight_steps(model) == {127}
+    assert (onnx.TensorProto.FLOAT16 in {x.data_type for x in model.graph.initializer}) != overflows
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -149,7 +169,7 @@ def test_both_lowerings_give_the_numbers_of_the_standard_ops(
         )
     plugins = onnx.load(tmp_path / "plugins.onnx")
     crops = next(node for node in plugins.graph.node if node.op_type == "RcnnRoiAlign")
-    assert (tensor_types(plugins)[crops.input[0]] == onnx.TensorProto.FLOAT16) == (precision == "fp16")
+    assert tensor_types(plugins)[crops.input[0]] == onnx.TensorProto.FLOAT16
     expose(plugins, contract.stage_names(2))
     stages = interpreting_tensorrt.submit(real_tensorrt.run_graph, plugins, feeds).result()
     for image in range(2):
@@ -161,7 +181,7 @@ def test_both_lowerings_give_the_numbers_of_the_standard_ops(
         }
         expected = open_backend(reduced[precision], "cpu").probe(inputs)
         np.testing.assert_allclose(own["proposals"], expected["proposals"], atol=0.01)
-        np.testing.assert_allclose(own["crops"], expected["crops"], atol=1e-4, rtol=1e-3 * (precision == "fp16"))
+        np.testing.assert_allclose(own["crops"], expected["crops"], atol=1e-4, rtol=1e-3)  # one step of FP16
         assert_same_outputs(expected, own)
     assert (
         workflows.parity(reduced[precision], tmp_path / "plugin-free.onnx", data=trained.images[:8]).verdict == "pass"
@@ -170,6 +190,6 @@ def test_both_lowerings_give_the_numbers_of_the_standard_ops(
 
 def test_an_engine_is_scored_itself_before_it_is_saved(trained, reduced, stand_in, tmp_path, command):
     words = ["build", trained.onnx, "-o", tmp_path / "m.engine", "--precision", "fp16", "--data", trained.data / "val"]
-    assert "The engine changes AP" in command(*words).err
+    assert "The plugins engine changes AP" in command(*words, "--lowering", "plugins").err
     assert abs(json.loads((tmp_path / "m.engine.json").read_text())["model"]["ap_drop"]) <= 1
     assert workflows.parity(trained.onnx, tmp_path / "m.engine", data=trained.images[:4], stages=True).verdict == "pass"

@@ -7,8 +7,10 @@ shows nothing about TensorRT or CUDA; tests marked `gpu` do that.
 
 import ctypes
 import inspect
+import pickle
 import sys
 import threading
+import weakref
 from collections import Counter, defaultdict, deque
 from functools import cache, partial
 from itertools import count
@@ -17,15 +19,27 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from cuda.bindings import driver
 
-from deploy_rcnn.engine import plan, twin
+from deploy_rcnn.engine import candidate, checked_build, op_models, plan, self_test, twin
+from deploy_rcnn.engine.child_process import run_in_child
 from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.model import cuda_graphs
-from deploy_rcnn.runtime import cuda, onnx_runtime, tensorrt
+from deploy_rcnn.runtime import cuda, feeder, onnx_runtime, tensorrt
 from deploy_rcnn.runtime.cuda import Gpu, host_view
-from deploy_rcnn.workflows import building
+from deploy_rcnn.runtime.onnx_file import description_of
+from deploy_rcnn.workflows import building, checking_gpu
+
+
+class _Object(SimpleNamespace):
+    """One of TensorRT's. Unlike a plain namespace, it can be watched for its destruction."""
+
+
+def _in_new_process(spoil, work, progress):
+    StandIn(pytest.MonkeyPatch()).spoil = spoil
+    return work(progress)
 
 
 class StandIn:
@@ -34,27 +48,55 @@ class StandIn:
         self.queues, self.events, self.handles, self.lock = defaultdict(deque), {}, count(1), threading.Lock()
         self.capturable = self.loadable = True
         self.spoil = lambda model, lowering: None
-        self.library = ModuleType("tensorrt")
-        self.library.__version__, self.library.nptype = "11.4.0", lambda dtype: dtype
-        self.library.ILogger = type("ILogger", (), {})
-        self.library.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=self._load)
+        self.milliseconds, self.last_run = {}, None  # by lowering and precision; the rest take 1
+        self.real_children = False  # they need a `spoil` that can be pickled
+        self.destroyed, self.scratch, self.configs = [], [], []
         self.gpu = Gpu("Stand-in", 89)
-        monkeypatch.setitem(sys.modules, "tensorrt", self.library)
+        self._monkeypatch = monkeypatch
+        self.play("tensorrt")
         monkeypatch.setattr(cuda_graphs, "Recorder", self._recorder)
         monkeypatch.setattr(cuda, "call", self._call)
+        monkeypatch.setattr(feeder, "finalize", self._finalize)
         monkeypatch.setattr(onnx_runtime, "find_gpu", lambda: None)
         monkeypatch.setattr(tensorrt, "find_gpu", lambda: self.gpu)
-        for module in (building, twin):
+        for module in (building, checking_gpu, op_models, twin):
             monkeypatch.setattr(module, "find_toolchain", self.toolchain)
+        for module in (checked_build, self_test):
+            monkeypatch.setattr(module, "run_in_child", self._run_in_child)
         monkeypatch.setattr(plan, "compile_graph", self._compile)
+        monkeypatch.setattr(candidate, "TIMING_SECONDS", 1e-3)
+
+    def play(self, name):
+        self.library = library = ModuleType(name)
+        library.__version__, library.nptype = "11.4.0", lambda dtype: dtype
+        library.ILogger = type("ILogger", (), {})
+        library.Runtime = lambda logger: self._object("runtime", deserialize_cuda_engine=self._load)
+        library.ExecutionContextAllocationStrategy = SimpleNamespace(USER_MANAGED="user managed")
+        library.DynamicShapesKernelSpecializationStrategy = SimpleNamespace(EAGER="eager")
+        self._monkeypatch.setitem(sys.modules, name, library)
 
     def toolchain(self):
-        return Toolchain("tensorrt", "11.4.0", self.gpu)
+        return Toolchain(self.library.__name__, "11.4.0", self.gpu)
+
+    def _object(self, kind, **attributes):
+        made = _Object(**attributes)
+        weakref.finalize(made, self.destroyed.append, kind)
+        return made
+
+    def _finalize(self, owner, release, *arguments):
+        """A feeder that outlives its test must not free its memory through another's driver."""
+        return weakref.finalize(owner, lambda: cuda.call == self._call and release(*arguments))
+
+    def _run_in_child(self, work, progress):
+        if self.real_children:
+            return run_in_child(partial(_in_new_process, self.spoil, work), progress)
+        return pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(work))(progress)))
 
     def _compile(self, model, lowering, toolchain, profiles=(), progress=None):
         model = onnx.ModelProto.FromString(model.SerializeToString())
         self.spoil(model, lowering)
         self.profiles = profiles
+        model.doc_string = f"{lowering} {description_of(model).precision}" if model.metadata_props else lowering
         return model.SerializeToString()
 
     def _enqueue(self, stream, work):
@@ -108,6 +150,10 @@ class StandIn:
             if not self.capturable:
                 raise UserError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
             return graph
+        if function == "cuEventElapsedTime":
+            return self.milliseconds.get(self.last_run, 1)
+        if function in ("cuStreamDestroy", "cuDevicePrimaryCtxRelease"):
+            self.destroyed.append(function)
         if function == "cuDeviceGetName":
             return self.gpu.name.encode()
         if function == "cuGraphLaunch":
@@ -127,18 +173,33 @@ class StandIn:
             results = session.run(outputs, {name: np.zeros(shape, types[name]) for name, shape in shapes})
             return {name: x.shape for name, x in zip(outputs, results, strict=True)}
 
-        def new_context():
+        def new_config():
+            kernels = SimpleNamespace(read=None, serialize=lambda: b"kernels")
+            kernels.deserialize = partial(setattr, kernels, "read")
+            config = SimpleNamespace(create_runtime_cache=lambda: kernels)
+            config.set_runtime_cache = partial(setattr, config, "cache")
+            config.set_execution_context_allocation_strategy = partial(setattr, config, "allocation")
+            self.configs.append(config)
+            return config
+
+        def new_context(allocation):
+            assert getattr(allocation, "allocation", allocation) == "user managed"
             shapes, addresses = {}, {}
 
             def shape_of(name):
                 return shapes[name] if name in shapes else output_shapes(tuple(shapes.items()))[name]
 
             def execute(shapes):
+                self.last_run = session.get_modelmeta().description
                 feeds = {name: host_view(addresses[name], shape, types[name]) for name, shape in shapes.items()}
                 for name, result in zip(outputs, session.run(outputs, feeds), strict=True):
                     host_view(addresses[name], result.shape, types[name])[:] = result
 
-            return SimpleNamespace(
+            return self._object(
+                "context",
+                engine=engine(),
+                set_device_memory=lambda address, size: self.scratch.append((address, size)),
+                is_stream_capturable=lambda stream: self.capturable,
                 set_optimization_profile_async=lambda index, stream: True,
                 set_input_shape=lambda name, shape: not shapes.update({name: shape}),
                 get_tensor_shape=shape_of,
@@ -146,9 +207,14 @@ class StandIn:
                 execute_async_v3=lambda stream: not self._enqueue(stream, partial(execute, dict(shapes))),
             )
 
-        return SimpleNamespace(
+        made = self._object(
+            "engine",
+            device_memory_size_v2=4096,
+            create_runtime_config=new_config,
             num_io_tensors=len(types),
             get_tensor_name=list(types).__getitem__,
             get_tensor_dtype=types.get,
             create_execution_context=new_context,
         )
+        engine = weakref.ref(made)
+        return made

@@ -4,7 +4,6 @@ import pytest
 
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.runtime.cuda import find_gpu
-from tools import op_graphs
 from tools.gpu_check import __main__ as gpu_check
 from tools.gpu_check import engines
 from tools.gpu_check.setting import this_machine
@@ -32,8 +31,7 @@ def test_a_part_that_runs_out_of_time_is_reported_and_the_rest_goes_on(tmp_path)
 
 @pytest.mark.slow
 def test_the_engines_part_runs_on_the_stand_in(stand_in, monkeypatch):
-    for module in (engines, op_graphs):
-        monkeypatch.setattr(module, "find_toolchain", stand_in.toolchain)
+    monkeypatch.setattr(engines, "find_toolchain", stand_in.toolchain)
     monkeypatch.setattr("tools.gpu_check.setting.find_gpu", lambda: None)
     with this_machine() as setting, kernels.chosen("cpu", False):  # as beside a GPU: an export traces no kernel
         rows = list(engines.engines(setting))
