@@ -20,15 +20,7 @@ ROOT = Path(__file__).parents[1]
 PYTHON = ROOT / ".frameworks/python310/bin/python"
 OF_PYTORCH = {"onnxscript", "safetensors", "timm", "torch", "torchvision"}
 
-# The provider's library loads with no GPU, but only if every CUDA library that it links to is there.
-LOAD_CUDA_PROVIDER = """
-import ctypes, os, onnxruntime
-onnxruntime.preload_dlls()
-folder = os.path.join(os.path.dirname(onnxruntime.__file__), "capi")
-ctypes.CDLL(os.path.join(folder, "libonnxruntime_providers_shared.so"), os.RTLD_GLOBAL)
-ctypes.CDLL(os.path.join(folder, "libonnxruntime_providers_cuda.so"))
-print(*{line.split()[-1] for line in open("/proc/self/maps") if "libcudnn.so" in line or "libcublas.so" in line})
-"""
+PRELOAD_CUDA = "import onnxruntime; onnxruntime.preload_dlls(); print(open('/proc/self/maps').read())"
 FIND_MISMATCHES = """
 from deploy_rcnn.runtime.installation import find_installation
 found = find_installation()
@@ -133,8 +125,7 @@ def check_the_runtime(environment, trained, driver):
     parts = {part["name"]: part for part in json.loads(command("doctor", "--json"))}
     assert (parts["torch"]["found"], parts["Python"]["found"][:5]) == (None, "3.10.")
     assert [parts[name]["cuda"][:2] for name in ("onnxruntime", "tensorrt_rtx", "cuda.bindings")] == ["12"] * 3
-    loaded = environment.python("-c", LOAD_CUDA_PROVIDER).split()
-    assert [Path(path).is_relative_to(environment.folder) for path in loaded] == [True, True], loaded
+    check_onnx_runtime_finds_cuda(environment)
     libcuda.assert_fed(environment.python(libcuda.SCRIPT, **driver), "12.6")
 
     data = ["--data", trained.data / "val"]
@@ -144,6 +135,15 @@ def check_the_runtime(environment, trained, driver):
     command("parity", trained.onnx, "fp16.onnx", "int8.onnx", *data, "--report", "r.html")
     command("predict", "int8.onnx", trained.images[0], "--draw", "drawn")
     assert json.loads(command("eval", "int8.onnx", trained.data, "--json"))["ap50"] > 0.9
+
+
+def check_onnx_runtime_finds_cuda(environment):
+    """Each CUDA library that its provider links to loads from the environment, whatever the machine has."""
+    provider = next(environment.folder.glob("env/lib/*/site-packages/onnxruntime/capi/*providers_cuda.so"))
+    linked = set(re.findall(r"^\s*(libcu\S+)", run("ldd", provider, cwd=environment.folder), re.MULTILINE))
+    loaded = re.findall(rf"{re.escape(str(environment.folder))}\S*/(libcu\S+)", environment.python("-c", PRELOAD_CUDA))
+    assert "libcudnn.so.9" in linked
+    assert linked - {"libcuda.so.1"} <= set(loaded)  # that one is the driver's
 
 
 def check_training(environment, trained):
