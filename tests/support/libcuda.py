@@ -25,6 +25,7 @@ def compile_driver(folder, driver_cuda):
     version = 1000 * major + 10 * minor
     headers = distribution("triton").locate_file("triton/backends/nvidia/include")
     options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}", f"-DDRIVER={version}"]
+    (folder := folder / "driver").mkdir()  # an empty entry in LD_LIBRARY_PATH would find it in a working directory
     subprocess.run(["cc", *options, SCRIPT.with_suffix(".c"), "-o", folder / "libcuda.so.1"], check=True)
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
 
