@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -165,3 +166,6 @@ class TestOnnxRuntimeThatCannotStartCuda:
     def test_doctor_finds_it_though_the_versions_agree(self, command):
         part = next(part for part in command("doctor", "--json").json if part["name"] == "onnxruntime")
         assert (part["problem"], part["remedy"]) == ("onnxruntime cannot start its CUDA provider", ORT_13)
+        printed = command("doctor").out
+        assert re.search(r"onnxruntime +\S+ +CUDA 13\.0", printed)
+        assert ORT_13 in [line.strip() for line in printed.splitlines()]  # whole, to be copied
