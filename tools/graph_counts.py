@@ -20,7 +20,7 @@ import onnxruntime
 
 from deploy_rcnn import contract
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, lower
-from tools.op_graphs import one_node_model
+from deploy_rcnn.engine.op_models import one_node_model
 
 VIEWS = {"Identity", "Loop", "Reshape", "Squeeze", "Unsqueeze"}  # which pass on tensors that other nodes made
 

@@ -35,7 +35,7 @@ FITTED_PHOTOGRAPHS, STEPS, BOX_SAMPLES = 24, 360, 64
 
 
 class OpCall(NamedTuple):
-    """The arguments of `tools.op_graphs.one_node_model`."""
+    """The arguments of `one_node_model`."""
 
     op_type: str
     inputs: list[np.ndarray]

@@ -14,6 +14,7 @@ class Regions:
         self.g = g
         self.crop_size = crop_size
         self.channels = inputs[0].shape[1]
+        self.batch, self.per_image = self._given.size(0), self._given.shape[1]
         self.boxes = self._given.reshape(-1, 4)
         sides = self.boxes.slice(1, 2) - self.boxes.slice(1, 0, 2)
         reached = sides.slice(1, 0, 1) * sides.slice(1, 1) >= list(min_areas)
@@ -49,7 +50,7 @@ class Regions:
 
     def as_output(self, crops: Value) -> list[Value]:
         """From FP32 [n, P, P, F]."""
-        shape = (self._given.size(0), self._given.shape[1], self.crop_size, self.crop_size, self.channels)
+        shape = (self.batch, self.per_image, self.crop_size, self.crop_size, self.channels)
         return [self.g.Cast(crops, to=self.features[0].dtype).reshape(*shape)]
 
 
@@ -67,7 +68,7 @@ class CellTable:
         self.height, self.width = (g.Gather(g.vector(*(x.size(axis) for x in features)), levels) for axis in (2, 3))
         self.boxes = regions.boxes * g.Gather([1 / stride for stride in strides], levels)
         level_starts = g.vector(0, *accumulate(block.size(0) for block in blocks[:-1]))
-        self._first_row = g.Gather(level_starts, levels) + regions.images.unsqueeze(1) * self.height * self.width
+        self.first_row = g.Gather(level_starts, levels) + regions.images.unsqueeze(1) * self.height * self.width
 
     def read(self, y: Value, x: Value) -> Value:
         """FP32 [n, P, P, F], from int64 rows and columns [n, P]."""
@@ -75,7 +76,7 @@ class CellTable:
 
     def row_starts(self, y: Value) -> Value:
         """Where the rows `y` [n, any] of each box's own level begin in `cells`."""
-        return self._first_row + y * self.width
+        return self.first_row + y * self.width
 
 
 def over_grids(g: Builder, rows: Value, columns: Value, body: Callable[..., Value], start: Value) -> Value:

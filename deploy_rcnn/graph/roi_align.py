@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
+from deploy_rcnn.graph.adaptive_roi_align import adaptive_crops
+from deploy_rcnn.graph.bins import Axis, bin_axes
 from deploy_rcnn.graph.builder import Builder, Value
-from deploy_rcnn.graph.crops import CellTable, Regions, over_grids
+from deploy_rcnn.graph.crops import CellTable, Regions
 
 CACHED_VALUES = 2**21
 
@@ -41,39 +42,6 @@ def standard_roi_align(
     return regions.level_by_level(pool)
 
 
-class _Axis(NamedTuple):
-    """The bins of n boxes along one axis, in cells of each box's own level."""
-
-    starts: Value  # [n, P]
-    length: Value  # [n, 1]
-    samples: Value  # [n, 1]
-    cells: Value  # [n, 1]
-
-    def taps(self, g: Builder, step: Value | float) -> list[tuple[Value, Value]]:
-        """The two cells round each bin's sample number `step`, with their weights. All are [n, P]."""
-        position = self.starts + (g.value(step) + 0.5) * self.length / g.Max(self.samples, 1.0)
-        counts = ((self.samples > step) & (position >= -1.0) & (position <= self.cells)).float()
-        position = g.Min(g.Max(position, 0.0), self.cells - 1.0)
-        low = g.Floor(position)
-        high = g.Min(low + 1.0, self.cells - 1.0)
-        share = position - low
-        return [(low.long(), (1.0 - share) * counts), (high.long(), share * counts)]
-
-
-def _axes(g: Builder, table: CellTable, crop_size: int, sampling_ratio: int, aligned: int) -> tuple[_Axis, _Axis]:
-    """Across, and down."""
-    scaled = table.boxes - (0.5 if aligned else 0.0)
-
-    def lay_out(axis: int, cells: Value) -> _Axis:
-        start = scaled.slice(1, axis, axis + 1)
-        length = scaled.slice(1, axis + 2, axis + 3) - start
-        length = (length if aligned else g.Max(length, 1.0)) / float(crop_size)
-        samples = g.value(float(sampling_ratio)) if sampling_ratio else g.Ceil(length)
-        return _Axis(start + length * np.arange(crop_size, dtype=np.float32), length, samples, cells.float())
-
-    return lay_out(0, table.width), lay_out(1, table.height)
-
-
 def _as_products(g: Builder, regions: Regions, table: CellTable, sampling_ratio: int, aligned: int) -> Value:
     """[n or more, P, P, F]: each bin is its row of weights times the cells that it touches, channel last.
 
@@ -83,12 +51,12 @@ def _as_products(g: Builder, regions: Regions, table: CellTable, sampling_ratio:
     channels = regions.channels
     taps = 2 * sampling_ratio
 
-    def all_taps(axis: _Axis) -> list[Value]:
+    def all_taps(axis: Axis) -> list[Value]:
         """Cells and weights, [n, P x taps]."""
         pairs = [pair for step in range(sampling_ratio) for pair in axis.taps(g, float(step))]
         return [g.Concat(*(x.unsqueeze(2) for x in part), axis=2).reshape(0, -1) for part in zip(*pairs, strict=True)]
 
-    (x, x_weights), (y, y_weights) = map(all_taps, _axes(g, table, size, sampling_ratio, aligned))
+    (x, x_weights), (y, y_weights) = map(all_taps, bin_axes(g, table, size, sampling_ratio, aligned))
     y = table.row_starts(y).int32()
     y_weights = y_weights / float(sampling_ratio**2)
     x = x.int32()
@@ -117,9 +85,11 @@ def static_roi_align(
 ) -> list[Value]:
     regions = Regions(g, inputs, min_areas, crop_size)
     table = CellTable(regions, strides)
-    across, down = _axes(g, table, crop_size, sampling_ratio, aligned)
+    across, down = bin_axes(g, table, crop_size, sampling_ratio, aligned)
+    if not sampling_ratio:
+        return regions.as_output(adaptive_crops(regions, table, across, down))
 
-    def sample(row: Value | float, column: Value | float) -> Value:
+    def sample(row: float, column: float) -> Value:
         """[n, P, P, F]: the features at one sample of every bin."""
         columns = across.taps(g, column)
         terms = [
@@ -129,9 +99,6 @@ def static_roi_align(
         ]
         return reduce(g.Add, terms)
 
-    if sampling_ratio:
-        steps = [float(step) for step in range(sampling_ratio)]
-        total = reduce(g.Add, (sample(row, column) for row in steps for column in steps))
-    else:
-        total = over_grids(g, down.samples, across.samples, lambda y, x, sum: sum + sample(y, x), regions.filled(0.0))
-    return regions.as_output(total / g.Max(down.samples * across.samples, 1.0).reshape(-1, 1, 1, 1))
+    steps = [float(step) for step in range(sampling_ratio)]
+    total = reduce(g.Add, (sample(row, column) for row in steps for column in steps))
+    return regions.as_output(total / float(sampling_ratio**2))
