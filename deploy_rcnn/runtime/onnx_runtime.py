@@ -121,7 +121,7 @@ def _copy_of(source: Path | onnx.ModelProto) -> onnx.ModelProto:
 
 
 def open_session(model: onnx.ModelProto, on_gpu: bool = False, threads: int = 0) -> onnxruntime.InferenceSession:
-    """On a CPU, a model with FP16 layers is changed in place to one that really rounds. With 0 `threads`, it takes every core."""
+    """On a CPU, FP16 layers are changed in place to ones that really round. With 0 `threads`, it takes every core."""
     if not on_gpu and any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer):
         compute_in_fp32(model, rounding=True)
     options = onnxruntime.SessionOptions()
