@@ -32,7 +32,7 @@ class Crashed(UserError):
 
 def run_in_child(work: Callable[[Progress], T], progress: Progress) -> T:
     """`work(progress)`, with its progress, its remarks and its errors passed on. `work` and its result are pickled."""
-    unfinished = set()
+    unfinished: set[str] = set()
     with (
         TemporaryFile() as printed,
         subprocess.Popen(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from deploy_rcnn.description import Description
 from deploy_rcnn.errors import CheckFailed, UserError
+from deploy_rcnn.model import overflow
 from deploy_rcnn.model.acceleration import DTYPES, for_inference
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.model.probing import probe
@@ -20,7 +21,7 @@ from deploy_rcnn.ops.anchors import Anchors
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.feeder import CAPTURE_LOCK
 
-_CHECKSUM = "checksum"
+_PEAK = "peak"
 
 
 def find_device(name: str | None) -> torch.device:
@@ -45,7 +46,7 @@ def without_tf32() -> Iterator[None]:
 
 def require_finite(outputs: Arrays, description: Description) -> Arrays:
     """A layer that overflows would otherwise just find nothing."""
-    if not np.isfinite(outputs.pop(_CHECKSUM, 0)):
+    if not np.isfinite(outputs.pop(_PEAK, 0)):
         raise CheckFailed(f"This model overflows in {description.precision}. Run it in fp32, or in bf16.")
     return outputs
 
@@ -82,13 +83,14 @@ class TorchBackend(Backend):
         """The outputs, on the device; and the anchors, which a recording of this call goes on reading."""
         if self.model is None:
             raise UserError("This model is closed.")
-        with torch.no_grad(), without_tf32():
+        with torch.no_grad(), without_tf32(), overflow.watching() as watch:
             outputs = self.model(images, image_sizes)
         named = outputs.named()
         tensors = {name: _widened(named[name]) for name in self.output_names}
         if self.description.precision != "fp32":
-            ends = (outputs.rpn.objectness, outputs.head.logits)
-            tensors[_CHECKSUM] = torch.add(*(x.sum(dtype=torch.float32) for x in ends))
+            watch.add(outputs.rpn.objectness)
+            watch.add(outputs.head.logits)
+            tensors[_PEAK] = watch.peak()
         return {name: tensor.contiguous() for name, tensor in tensors.items()}, outputs.rpn.anchors
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from torch import Tensor, fx, nn
 
+from deploy_rcnn.model import overflow
+
 log = logging.getLogger(__name__)
 
 
@@ -21,6 +23,7 @@ class FusedConvolution(nn.Module):
         self.geometry: tuple = (convolution.stride, convolution.padding, convolution.dilation, convolution.groups)
         self.norm: nn.BatchNorm2d | None = None
         self.activation: nn.Module = nn.Identity()
+        self.watches_input = True  # for an overflow; a shortcut carries one on to a later step instead
 
     def take(self, norm: nn.BatchNorm2d) -> None:
         """Its scale is read here, once."""
@@ -50,6 +53,8 @@ class FusedConvolution(nn.Module):
         if not self._is_one_cudnn_call(maps, weight):
             maps = F.conv2d(maps, weight, bias, *geometry)
             return self.activation(maps if shortcut is None else maps.add_(shortcut))
+        if self.watches_input:
+            overflow.note(maps)
         if shortcut is None:
             return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)
         return torch.cudnn_convolution_add_relu(maps, weight, shortcut, 1, bias, *geometry)
@@ -87,6 +92,10 @@ def fused(module: nn.Module) -> nn.Module:
         layer = _layer_of(result, node)
         if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
             _fuse(result, node, layer)
+    shortcuts = {node.args[1] for node in graph.nodes if _step_of(result, node) and len(node.args) > 1}
+    for node in graph.nodes:
+        if step := _step_of(result, node):
+            step.watches_input = node.args[0] not in shortcuts
     result.delete_all_unused_submodules()
     result.recompile()
     return result
@@ -120,6 +129,10 @@ def _fuse(module: fx.GraphModule, node: fx.Node, convolution: nn.Conv2d) -> None
 
 def _layer_of(module: fx.GraphModule, node: fx.Node | None) -> nn.Module | None:
     return module.get_submodule(str(node.target)) if node is not None and node.op == "call_module" else None
+
+
+def _step_of(module: fx.GraphModule, node: fx.Node) -> FusedConvolution | None:
+    return layer if isinstance(layer := _layer_of(module, node), FusedConvolution) else None
 
 
 def _only_user(node: fx.Node | None) -> fx.Node | None:

@@ -180,7 +180,7 @@ def merge_groups(
     GROUPS: tl.constexpr,
 ) -> None:
     """A survivor's row in the output is the number of better ones, by a binary search in each other group's list."""
-    block, group, image = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    block, group, image = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     first_group = image * tl.num_programs(1)
     boxes = boxes + image * K * 4
     scores = scores + image * K

@@ -1,6 +1,6 @@
 """Proposal selection, with no full sort.
 
-Two narrowing passes cut each level into chunks and keep each chunk's best TOP_K, in their old order. The few that
+Each narrowing pass cuts a level into chunks and keeps each chunk's best TOP_K, in their old order. The few that
 are left are ranked by counting, and only the winners are decoded. A level's survivors lie at the front of its own
 range of a [B, A] buffer. The grid is (chunk or block, level, image) throughout.
 """
@@ -20,8 +20,11 @@ def level_range(level_starts: tl.tensor, anchor_count: tl.tensor) -> tuple[tl.te
 
 
 @triton.jit
-def survivors_of(length: tl.tensor, TOP_K: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    return length // CHUNK * TOP_K + tl.minimum(length % CHUNK, TOP_K)
+def survivors_of(length: tl.tensor, TOP_K: tl.constexpr, CHUNK: tl.constexpr, PASSES: tl.constexpr) -> tl.tensor:
+    """How many of a level's `length` anchors are left after that many passes."""
+    for _ in tl.static_range(PASSES):
+        length = length // CHUNK * TOP_K + tl.minimum(length % CHUNK, TOP_K)
+    return length
 
 
 @triton.jit
@@ -82,9 +85,11 @@ def narrow_keys(
     kept_indices: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
+    PASSES: tl.constexpr,
 ) -> None:
+    """It follows PASSES earlier ones."""
     offset, length = level_range(level_starts, anchor_count)
-    length = survivors_of(length, TOP_K, CHUNK)
+    length = survivors_of(length, TOP_K, CHUNK, PASSES)
     if tl.program_id(0) * CHUNK < length:
         positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
         inside = positions < length
@@ -107,6 +112,7 @@ def rank_and_decode(
     scores: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
+    PASSES: tl.constexpr,
     MIN_SIZE: tl.constexpr,
     EMPTY: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,7 +120,7 @@ def rank_and_decode(
 ) -> None:
     level, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     offset, length = level_range(level_starts, anchor_count)
-    length = survivors_of(survivors_of(length, TOP_K, CHUNK), TOP_K, CHUNK)
+    length = survivors_of(length, TOP_K, CHUNK, PASSES)
     if tl.program_id(0) * ROWS < tl.maximum(length, TOP_K):
         positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         real = positions < length

@@ -35,6 +35,7 @@ def _plan_crop(
     crop_size: int,
     sampling_ratio: int,
     aligned: bool,
+    ordered: bool,
     backward: bool = False,
 ) -> Launch:
     *features, boxes, _order = inputs
@@ -51,6 +52,7 @@ def _plan_crop(
             "CROP": crop_size,
             "SAMPLING": sampling_ratio,
             "ALIGNED": aligned,
+            "ORDERED": ordered,
             "TILE_BINS": tile_bins,
             "TILE_CHANNELS": tile_channels,
             "BACKWARD": backward,
@@ -84,7 +86,8 @@ def roi_align(
     if not takes(len(features), channels):
         raise ValueError(f"ROIAlign takes up to {LEVELS} levels of 8n channels, not {len(features)} of {channels}.")
     pyramid = {"strides": [*strides, *[strides[-1]] * spare], "min_areas": [*min_areas, *[-EMPTY] * spare]}
-    (order,) = run(ORDER_BOXES, boxes, **pyramid)
+    ordered = bool(SETTINGS["crop_ordered"])
+    (order,) = run(ORDER_BOXES, boxes, **pyramid) if ordered else [boxes]  # which is then not read
     return run(
         ROI_ALIGN,
         *features,
@@ -96,4 +99,5 @@ def roi_align(
         crop_size=crop_size,
         sampling_ratio=sampling_ratio,
         aligned=bool(aligned),
+        ordered=ordered,
     )

@@ -2,7 +2,8 @@
 
 A program takes one box and a block of channels, and sweeps down the box. Bilinear sampling is separable: a row of
 cells is first reduced to one value for each column of bins, and two such lines are held in registers for as long as
-the samples fall between them. So a cell is read at most once for each column of bins that touches it.
+the samples fall between them. So a cell is read at most once for each column of bins that touches it. Bins share more
+cells along a box's shorter side, so a tall box is taken transposed.
 
 Features and crops are both channel last, so every read and write is a run of neighbouring channels. The backward pass
 visits the same cells with the same weights: there `crops` holds the gradient, which is added to FP32 `features`.
@@ -19,6 +20,11 @@ BAND_CELLS = tl.constexpr(16)  # boxes whose centres share a band of this many r
 @triton.jit
 def by_level(level: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
     return tl.where(level < 2, tl.where(level == 0, first, second), tl.where(level == 2, third, fourth))
+
+
+@triton.jit
+def swapped(condition: tl.tensor, first: tl.tensor, second: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.where(condition, second, first), tl.where(condition, first, second)
 
 
 @triton.jit
@@ -106,7 +112,6 @@ def visit_row(
     across: tl.tuple,
     wanted: tl.tensor,
     line: tl.tensor,
-    CHANNELS: tl.constexpr,
     SAMPLING: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> tl.tensor:
@@ -114,7 +119,7 @@ def visit_row(
 
     A window of two cells follows the samples and collects their weights. A cell is visited when the window leaves it.
     """
-    starts, spacing, samples, width = across
+    starts, spacing, samples, width, cell_step = across
     position, counts = sample_position(starts, spacing, samples, 0, width)
     cell = position.to(tl.int32)
     right = counts * (position - cell)
@@ -126,16 +131,16 @@ def visit_row(
             moved = tl.where(first + offset < samples, position.to(tl.int32) - cell, 0)
             if SAMPLING == 0:
                 moved = tl.minimum(moved, 1)  # adaptive samples are at most a cell apart, but for rounding
-            line = visit(row + cell * CHANNELS, tl.where(moved == 0, 0.0, left), wanted, line, BACKWARD)
+            line = visit(row + cell * cell_step, tl.where(moved == 0, 0.0, left), wanted, line, BACKWARD)
             if SAMPLING > 0:
                 passed = tl.where((moved == 0) | (moved == 1), 0.0, right)
-                line = visit(row + (cell + 1) * CHANNELS, passed, wanted, line, BACKWARD)
+                line = visit(row + (cell + 1) * cell_step, passed, wanted, line, BACKWARD)
             cell += moved
             share = counts * (position - cell)
             left = tl.where(moved == 0, left, tl.where(moved == 1, right, 0.0)) + (counts - share)
             right = tl.where(moved == 0, right, 0.0) + share
-    line = visit(row + cell * CHANNELS, left, wanted, line, BACKWARD)
-    return visit(row + (cell + 1) * CHANNELS, right, wanted, line, BACKWARD)
+    line = visit(row + cell * cell_step, left, wanted, line, BACKWARD)
+    return visit(row + (cell + 1) * cell_step, right, wanted, line, BACKWARD)
 
 
 @triton.jit(do_not_specialize=[f"{side}{level}" for level in range(4) for side in ("height", "width")])
@@ -161,6 +166,7 @@ def roi_align(
     CROP: tl.constexpr,
     SAMPLING: tl.constexpr,
     ALIGNED: tl.constexpr,
+    ORDERED: tl.constexpr,
     TILE_BINS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -168,24 +174,31 @@ def roi_align(
     """The grid is (box, block of channels, image)."""
     image = tl.program_id(2).to(tl.int64)
     first = image * tl.num_programs(0)
-    box = first + tl.load(order + first + tl.program_id(0))
+    box = first + (tl.load(order + first + tl.program_id(0)) if ORDERED else tl.program_id(0))
     x1, y1, x2, y2, level = load_box(boxes, box, AREAS[0], AREAS[1], AREAS[2])
     bins = tl.arange(0, TILE_BINS)[:, None]
     channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
     wanted = (bins < CROP) & (channels < CHANNELS)
-    tile = crops + (box * (CROP * CROP) + bins) * CHANNELS + channels
 
     height = by_level(level, height0, height1, height2, height3)
     width = by_level(level, width0, width1, width2, width3)
     scale = by_level(level, SCALES[0], SCALES[1], SCALES[2], SCALES[3])
-    pitch = width.to(tl.int64) * CHANNELS
     # Choosing among pointers hides their alignment from Triton, which would then load one channel at a time.
     features = by_level(level, features0, features1, features2, features3)
-    plane = tl.multiple_of(features + image * height * pitch, 16) + channels
+    plane = tl.multiple_of(features + image * height * width * CHANNELS, 16) + channels
+
+    tall = y2 - y1 > x2 - x1
+    row_step, cell_step = swapped(tall, width, 1)
+    row_step, cell_step = row_step.to(tl.int64) * CHANNELS, cell_step.to(tl.int64) * CHANNELS
+    bin_row_step, bin_step = swapped(tall, CROP, 1)
+    tile = crops + (box * (CROP * CROP) + bins * bin_step) * CHANNELS + channels
+    x1, y1 = swapped(tall, x1, y1)
+    x2, y2 = swapped(tall, x2, y2)
+    width, height = swapped(tall, width, height)
 
     top, bin_height, rows, row_spacing = bin_layout(y1, y2, scale, CROP, SAMPLING, ALIGNED)
     left, bin_width, columns, column_spacing = bin_layout(x1, x2, scale, CROP, SAMPLING, ALIGNED)
-    across = (left + bins * bin_width, column_spacing, columns, width)
+    across = (left + bins * bin_width, column_spacing, columns, width, cell_step)
     share = 1.0 / tl.maximum(rows * columns, 1)
     zeros = tl.zeros([TILE_BINS, TILE_CHANNELS], tl.float32)
     upper, lower = zeros, zeros  # the lines of row `held` and of the next
@@ -198,18 +211,18 @@ def roi_align(
             below = tl.minimum(above + 1, height - 1)
             down = counts * (position - above)
             if BACKWARD:
-                visit_row(plane + above * pitch, across, wanted, total * (counts - down), CHANNELS, SAMPLING, True)
-                visit_row(plane + below * pitch, across, wanted, total * down, CHANNELS, SAMPLING, True)
+                visit_row(plane + above * row_step, across, wanted, total * (counts - down), SAMPLING, True)
+                visit_row(plane + below * row_step, across, wanted, total * down, SAMPLING, True)
             else:
                 if above == held + 1:
                     upper = lower
-                    lower = visit_row(plane + below * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
+                    lower = visit_row(plane + below * row_step, across, wanted, zeros, SAMPLING, False)
                 elif above != held:
-                    upper = visit_row(plane + above * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
-                    lower = visit_row(plane + below * pitch, across, wanted, zeros, CHANNELS, SAMPLING, False)
+                    upper = visit_row(plane + above * row_step, across, wanted, zeros, SAMPLING, False)
+                    lower = visit_row(plane + below * row_step, across, wanted, zeros, SAMPLING, False)
                 held = above
                 total = tl.fma(tl.broadcast_to(counts - down, total.shape), upper, total)
                 total = tl.fma(tl.broadcast_to(down, total.shape), lower, total)
         if not BACKWARD:
             tl.store(tile, total * share, wanted)
-        tile += CROP * CHANNELS
+        tile += bin_row_step * CHANNELS

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
     "proposals": {
+        "narrow_passes": (3, 2),
         "narrow_chunk": (8192, 4096),
         "narrow_warps": (16, 8),
         "rank_rows": (32, 8, 16),
@@ -23,7 +24,8 @@ CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
         "merge_rows": (32, 16),
     },
     "roi_align": {
-        "order_rows": (16, 8, 32),
+        "crop_ordered": (1, 0),  # whether neighbouring boxes are taken together, for a small cache
+        "order_rows": (8, 4),
         "crop_tile": (1024, 2048, 512),  # a row of bins x channels
         "crop_thread_values": (8, 16),  # of that tile
     },

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from deploy_rcnn import CheckFailed, Detector, workflows
 from deploy_rcnn.model import cuda_graphs
@@ -12,6 +13,7 @@ from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.model.cuda_graphs import GraphedBackend, open_model
 from deploy_rcnn.model.faster_rcnn import redescribed
+from deploy_rcnn.model.fusion import FusedConvolution
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.runtime.pipeline import detect
 from tests.support.models import changed_checkpoint
@@ -89,6 +91,28 @@ def test_an_overflow_in_fp16_is_an_error_and_not_an_empty_result(trained, tmp_pa
     assert_same(Detector(trained.checkpoint)(picture()), Detector(path)(picture()))
     with pytest.raises(CheckFailed, match="overflows in fp16"):
         Detector(path, precision="fp16")(picture())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_overflow_that_a_fused_relu_would_turn_into_zeros_is_an_error(trained, tmp_path, monkeypatch, device):
+    def rescale(model):
+        block = model.backbone.layer2[0]
+        block.bn1.bias += 60000
+        block.bn1.weight *= 5000 / block.bn1.weight.abs().max()
+
+    def as_cudnn(maps, weight, bias, *geometry, shortcut=0):
+        return (torch.nn.functional.conv2d(maps, weight, bias, *geometry) + shortcut).relu().nan_to_num(0, torch.inf)
+
+    if device == "cpu":
+        monkeypatch.setattr(FusedConvolution, "_is_one_cudnn_call", lambda step, *_: type(step.activation) is nn.ReLU)
+        monkeypatch.setattr(torch, "cudnn_convolution_relu", as_cudnn)
+        monkeypatch.setattr(
+            torch, "cudnn_convolution_add_relu", lambda x, w, z, _, *rest: as_cudnn(x, w, *rest, shortcut=z)
+        )
+    assert len(Detector(trained.checkpoint, device, precision="fp16")(picture()))
+    path = changed_checkpoint(trained.checkpoint, tmp_path / "m.safetensors", rescale)
+    with pytest.raises(CheckFailed, match="overflows in fp16"):
+        Detector(path, device, precision="fp16")(picture())
 
 
 @pytest.mark.gpu

@@ -140,3 +140,29 @@ def test_padded_rows_anywhere_get_the_crop_of_their_own_image(run_op):
     boxes[0], boxes[1, 1::2] = [1, 1, 9, 9], [2, 2, 8, 8]
     crops = crop(run_op, [features], boxes, [4], [0.0], 2)
     np.testing.assert_allclose(crops, np.broadcast_to(features[:, None, :2, :2, :1], crops.shape), rtol=1e-6)
+
+
+@pytest.mark.parametrize("sampling_ratio", [0, 1, 2, 3])
+def test_thin_and_huge_boxes_agree_with_the_loop(run_op, sampling_ratio):
+    """Their samples skip cells, crowd into one, or lie on cell borders."""
+    plane = np.random.default_rng(1).normal(size=(8, 30, 40)).astype("f4")
+    boxes = [
+        [2, 50, 158, 53],
+        [70, -30, 72, 150],
+        [-40, -40, 200, 160],
+        [2, 2, 50, 26],
+        [157, 0, 160, 9],
+    ]
+    crops = crop(run_op, [plane[None]], [boxes], [4], [0.0], 3, sampling_ratio)
+    for box, found in zip(np.array(boxes, "f4"), crops[0], strict=True):
+        np.testing.assert_allclose(found, crop_by_loop(plane, box, 4, 3, sampling_ratio, True), atol=1e-5)
+
+
+@pytest.mark.parametrize("op_device", [pytest.param("kernels", marks=pytest.mark.kernels)], indirect=True)
+def test_a_map_of_over_2_to_the_31_values_is_read_at_its_far_end(op_device):
+    if op_device == "cuda" and torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB on the GPU")
+    features = torch.empty(1, 2048, 2048, 520, dtype=torch.float16, device=op_device)  # a CPU maps only what is touched
+    features[0, -8:, -8:] = 3
+    boxes = torch.tensor([[[8170.0, 8170, 8186, 8180], [8170, 8170, 8180, 8186]]], device=op_device)
+    assert (differentiable_roi_align([features.permute(0, 3, 1, 2)], boxes, [4], [0.0], 2, 2, True) == 3).all()
