@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,9 +60,8 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
             opset_version=contract.OPSET,
             verbose=False,
         )
-    shape = exported.model.graph.inputs[0].shape
-    exported.rename_axes({shape[axis]: ("batch", "height", "width")[axis] for axis in (0, *sides)})
     proto = exported.model_proto
+    _name_axes(proto.graph)
 
     # The stages were outputs only to get their names.
     proto.graph.value_info.extend(proto.graph.output[len(contract.OUTPUTS) :])
@@ -73,6 +73,17 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     describe(proto, description)
     onnx.checker.check_model(proto, full_check=True)
     return proto
+
+
+def _name_axes(graph: onnx.GraphProto) -> None:
+    """Names for the tracer's symbols, in every shape. PyTorch's own `rename_axes` came only with 2.11."""
+    axes = zip(graph.input[0].type.tensor_type.shape.dim, ("batch", "height", "width"), strict=False)
+    names = {axis.dim_param: name for axis, name in axes if axis.dim_param}
+    symbols = re.compile(rf"\b(?:{'|'.join(map(re.escape, names))})\b")
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param:
+                axis.dim_param = symbols.sub(lambda found: names[found[0]], axis.dim_param)
 
 
 def _drop_tracing_notes(graph: onnx.GraphProto) -> None:
