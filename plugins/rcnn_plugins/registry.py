@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing  # TensorRT 11.4 uses it without importing it, and NumPy 1.26 does not load it unasked
 import tensorrt as trt
 import tensorrt.plugin as trtp
 

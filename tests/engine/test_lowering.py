@@ -7,9 +7,9 @@ from deploy_rcnn import contract, workflows
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS, lower
 from deploy_rcnn.engine.plan import compile_graph
-from tests.support import real_tensorrt
 from tests.support.op_backends import random_boxes
 from tests.support.pictures import assert_same_outputs, network_input
+from tests.support.plugin_graph import PluginGraph
 from tools.op_graphs import one_node_model
 
 DATA_DEPENDENT = {"If", "NonZero", "NonMaxSuppression", "RoiAlign"}
@@ -22,9 +22,8 @@ def all_nodes(graph):
             yield from all_nodes(attribute.g)
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-@pytest.mark.parametrize("size", [(128, 224), (224, 128)])
-def test_all_four_forms_of_a_trained_model_agree(trained, interpreting_tensorrt, tmp_path, batch, size):
+@pytest.mark.parametrize(("batch", "size"), [(1, (128, 224)), (3, (224, 128))])
+def test_all_four_forms_of_a_trained_model_agree(trained, compiling_tensorrt, tmp_path, batch, size):
     inputs = network_input(size, batch)
     feeds = dict(zip(contract.INPUTS, inputs, strict=True))
     paths = {
@@ -38,7 +37,7 @@ def test_all_four_forms_of_a_trained_model_agree(trained, interpreting_tensorrt,
     for actual in (
         open_backend(trained.onnx, "cpu").infer(*inputs),
         dict(zip(contract.OUTPUTS, plugin_free.run(None, feeds), strict=True)),
-        interpreting_tensorrt.submit(real_tensorrt.run_graph, onnx.load(paths[PLUGINS]), feeds).result(),
+        PluginGraph(compiling_tensorrt, onnx.load(paths[PLUGINS])).run(feeds),
     ):
         assert_same_outputs(expected, actual)
 

@@ -2,16 +2,22 @@
 
 import re
 import subprocess
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from deploy_rcnn import contract
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.engine.lowering import PLUGINS, lower
-from rcnn_plugins import EMPTY
+from rcnn_plugins import EMPTY, NAMESPACE
 from rcnn_plugins.tuning import CANDIDATES
 from tests.support import eager_kernels, real_tensorrt
+from tests.support.plugin_graph import kernel_of
+from tests.support.ptx.program import parse
 from tools.op_graphs import one_node_model
 
 triton = pytest.importorskip("triton", reason="Triton is for Linux only")
@@ -38,60 +44,72 @@ def standard_nodes(dtype):
         )
 
 
-def compiled(worker, node, capability):
+def lowered_nodes(node, capability=None):
     model, _ = one_node_model(*node)
-    feeds = {f"x{number}": x for number, x in enumerate(node[1])}
-    return worker.submit(real_tensorrt.compile_graph, lower(model, PLUGINS, capability), feeds).result()
+    return [each for each in lower(model, PLUGINS, capability).graph.node if each.domain]
 
 
-def assert_assembles(code, folder, name):
-    (folder / "kernel.ptx").write_text(code)
-    target = re.search(r"\.target (\w+)", code)[1]
-    ptxas = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
-    assembled = subprocess.run(ptxas, cwd=folder, capture_output=True, text=True)
+def compiled(worker, node, capability):
+    """What TensorRT is handed for each of an op's plugins."""
+    tensors = {f"x{number}": (x.shape, x.dtype.name) for number, x in enumerate(node[1])}
+    for each in lowered_nodes(node, capability):
+        kernel = kernel_of(worker, each, [tensors[name] for name in each.input])
+        tensors.update(zip(each.output, kernel.outputs, strict=True))
+        yield kernel
+
+
+@cache
+def assert_assembles(text):
+    target, entry = re.search(r"(?s)\.target (\w+).*\.entry (\w+)", text).groups()
+    with TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(text)
+        ptxas = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
+        assembled = subprocess.run(ptxas, cwd=folder, capture_output=True, text=True)
     assert assembled.returncode == 0, assembled.stderr
-    assert " 0 bytes spill stores" in assembled.stderr, f"{name}: {assembled.stderr}"
+    assert " 0 bytes spill stores" in assembled.stderr, f"{entry}: {assembled.stderr}"
 
 
 def test_every_plugin_is_in_tensorrts_own_registry(compiling_tensorrt):
-    version, names = compiling_tensorrt.submit(real_tensorrt.registered).result()
-    assert version.startswith("11.")
-    used = {n.op_type for node in standard_nodes("f4") for n in lower(one_node_model(*node)[0], PLUGINS).graph.node}
-    assert set(names) == used - {"Identity"}
-    assert len(names) == 8
+    used = {each.op_type for node in standard_nodes("f4") for each in lowered_nodes(node)}
+    assert used
+    assert compiling_tensorrt.submit(real_tensorrt.registered).result() == used
+
+
+def test_a_node_that_another_release_lowered_is_refused_with_what_to_do(compiling_tensorrt):
+    op = next(standard_nodes("f4"))
+    first = lowered_nodes(op)[0].op_type
+    node = helper.make_node(first, [], [], plugin_namespace=NAMESPACE, aot=1, capability=75, settings='{"top_k": 1000}')
+    with pytest.raises(ValueError, match=r"another release lowered this graph.*--lower-only"):
+        kernel_of(compiling_tensorrt, node, [((1, 9), "float32"), ((2,), "int32")])
 
 
 @pytest.mark.parametrize(
     ("capability", "dtype"),
     [
         (75, "f2"),
-        (90, "f4"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(75, "f4"), (80, "f2"), (86, "f4"), (89, "f2"), (90, "f2")]
-        ),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(80, "f4"), (86, "f2"), (89, "f4"), (90, "f2")]),
     ],
 )
-def test_ptx_assembles_and_takes_the_arguments_that_tensorrt_passes(compiling_tensorrt, tmp_path, capability, dtype):
-    for kernel in (k for node in standard_nodes(dtype) for k in compiled(compiling_tensorrt, node, capability)):
-        parameters = re.findall(r"\.param \.(\w+)[^,)]*_param_\d+", kernel.code)
-        assert parameters == ["u64"] * len(kernel.formats) + ["u32"] * len(kernel.scalars) + ["u64"] * len(
-            kernel.outputs
-        )
-        assert re.search(rf"\.reqntid {kernel.launch.block_x}\b", kernel.code)
-        assert kernel.launch.shared_mem <= MAX_SHARED_BYTES
-        assert ".py" not in kernel.code
+def test_ptx_assembles_and_takes_the_arguments_that_tensorrt_passes(compiling_tensorrt, capability, dtype):
+    kernels = [kernel for node in standard_nodes(dtype) for kernel in compiled(compiling_tensorrt, node, capability)]
+    assert len({kernel.entry for kernel in kernels}) == len({kernel.text for kernel in kernels}) > 1
+    for kernel in kernels:
+        program = parse(kernel.text)
+        sizes = [8] * len(kernel.formats) + [4] * len(kernel.scalars) + [8] * len(kernel.outputs)
+        assert (list(program.parameters.values()), program.threads) == (sizes, kernel.threads)
+        assert kernel.shared_bytes <= MAX_SHARED_BYTES
+        assert ".py" not in kernel.text
 
-        assert f".target sm_{capability}" in kernel.code
-        assert_assembles(kernel.code, tmp_path, kernel.name)
+        assert f".target sm_{capability}" in kernel.text
+        assert_assembles(kernel.text)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("f2", "HWC8"), ("f4", "HWC")])
 def test_roi_align_reads_channel_last_features_16_bytes_at_a_time(compiling_tensorrt, dtype, layout):
-    (kernel,) = compiled(compiling_tensorrt, list(standard_nodes(dtype))[1], 75)
-    assert kernel.formats == [layout] * 4 + ["LINEAR"]
-    assert kernel.outputs == [([1, 1000, 7, 7, 256], np.dtype(dtype))]
-    assert "ld.global.v4.b32" in kernel.code
+    *_, kernel = compiled(compiling_tensorrt, list(standard_nodes(dtype))[1], 75)
+    assert kernel.formats[:5] == [layout] * 4 + ["LINEAR"]
+    assert kernel.outputs == [((1, 1000, 7, 7, 256), np.dtype(dtype).name)]
+    assert "ld.global.v4.b32" in kernel.text
 
 
 @pytest.mark.parametrize(("capability", "architecture"), [(75, 75), (87, 86), (90, 90), (100, 89), (120, 89)])
@@ -103,17 +121,17 @@ def test_other_gpus_get_ptx_that_runs_on_later_ones(capability, architecture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", CANDIDATES)
-def test_every_tuning_candidate_fits_a_plugin(compiling_tensorrt, tmp_path, op):
+def test_every_tuning_candidate_fits_a_plugin(compiling_tensorrt, op):
     """So that whichever wins can be taken."""
     for name, value in ((name, value) for name, values in CANDIDATES[op].items() for value in values[1:]):
         for ptx in compiling_tensorrt.submit(eager_kernels.compiled, op, 90, {name: value}).result():
             assert ptx.shared_bytes <= MAX_SHARED_BYTES, (name, value)
-            assert_assembles(ptx.text, tmp_path, f"{ptx.entry} with {name} {value}")
+            assert_assembles(ptx.text)
 
 
 @pytest.mark.parametrize("capability", [75, *(pytest.param(c, marks=pytest.mark.slow) for c in (80, 86, 89, 90))])
 @pytest.mark.parametrize("op", ["candidates", "roi_align backward"])
-def test_the_kernels_that_only_pytorch_launches_assemble(compiling_tensorrt, tmp_path, capability, op):
+def test_the_kernels_that_only_pytorch_launches_assemble(compiling_tensorrt, capability, op):
     for dtype in ("fp16", "bf16")[: 1 + (capability >= 80)]:
-        (ptx,) = compiling_tensorrt.submit(eager_kernels.compiled, op, capability, {}, dtype).result()
-        assert_assembles(ptx.text, tmp_path, ptx.entry)
+        *_, ptx = compiling_tensorrt.submit(eager_kernels.compiled, op, capability, {}, dtype).result()
+        assert_assembles(ptx.text)

@@ -1,7 +1,5 @@
 """The PTX of an op at the standard model's size, under any launch settings. Call it where Triton does not interpret."""
 
-from functools import partial
-
 from deploy_rcnn.config import ModelConfig
 from rcnn_plugins.plugin import Spec
 from rcnn_plugins.tuning import trying
@@ -14,8 +12,9 @@ def compiled(op, capability, settings, dtype="fp16"):
     config, results = ModelConfig(), []
 
     def run(plugin, *inputs, **options):
-        launch = plugin.plan(*inputs, **options)
-        if options.get("backward"):
+        reverses = op.endswith("backward") and plugin.channel_last
+        launch = plugin.plan(*inputs, **options, **{"backward": True} if reverses else {})
+        if reverses:
             launch.outputs[0] = launch.outputs[0]._replace(dtype=dtype)
         results.append(compile_ptx(plugin, inputs, launch, capability))
         return launch.outputs
@@ -36,7 +35,5 @@ def compiled(op, capability, settings, dtype="fp16"):
             backward = op.endswith("backward")
             levels = [Spec((1, 256, 800 // s, 1344 // s), "fp32" if backward else dtype) for s in config.strides]
             options = {"strides": config.strides, "min_areas": config.level_areas, "crop_size": 7}
-            roi_align.roi_align(
-                partial(run, backward=backward), *levels, boxes, **options, sampling_ratio=2, aligned=True
-            )
+            roi_align.roi_align(run, *levels, boxes, **options, sampling_ratio=2, aligned=True)
     return results

@@ -13,7 +13,7 @@ from deploy_rcnn.ops import kernels
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
 from deploy_rcnn.ops.roi_align import roi_align, roi_pool
-from tests.support import real_tensorrt
+from tests.support.plugin_graph import PluginGraph
 from tools.op_graphs import engine_of, one_node_model
 
 BACKENDS = [
@@ -21,7 +21,7 @@ BACKENDS = [
     "onnx",
     "plugin-free graph",
     pytest.param("kernels", marks=pytest.mark.kernels),  # on a GPU where there is one, and else in Triton's interpreter
-    "plugin graph",
+    "plugin graph",  # its compiled PTX, on the executor
     pytest.param("plugin-free engine", marks=pytest.mark.gpu),
     pytest.param("plugin engine", marks=pytest.mark.tensorrt),
 ]
@@ -44,8 +44,8 @@ def run_op(request, op_type, *inputs, **attributes):
         return [x.cpu().numpy() for x in outputs]
     model, feeds = one_node_model(op_type, inputs, attributes)
     if backend == "plugin graph":
-        worker = request.getfixturevalue("interpreting_tensorrt")
-        return list(worker.submit(real_tensorrt.run_graph, lower(model, PLUGINS), feeds).result().values())
+        graph = PluginGraph(request.getfixturevalue("compiling_tensorrt"), lower(model, PLUGINS))
+        return list(graph.run(feeds).values())
     if backend.endswith("engine"):
         with closing(engine_of(model, feeds, PLUGINS if backend == "plugin engine" else PLUGIN_FREE)) as engine:
             outputs, _ = engine.run((), feeds)

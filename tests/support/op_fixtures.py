@@ -8,21 +8,11 @@ import pytest
 from tests.support import op_backends, real_tensorrt
 
 
-def _tensorrt_worker(tmp_path_factory, interpret):
-    if not find_spec("tensorrt_bindings") or not find_spec("tensorrt_lean_libs"):
-        pytest.skip("needs TensorRT's bindings and lean runtime, from the dev group")
-    return real_tensorrt.worker(tmp_path_factory.mktemp("tensorrt"), interpret)
-
-
-@pytest.fixture(scope="session")
-def interpreting_tensorrt(tmp_path_factory):
-    with _tensorrt_worker(tmp_path_factory, interpret=True) as worker:
-        yield worker
-
-
 @pytest.fixture(scope="session")
 def compiling_tensorrt(tmp_path_factory):
-    with _tensorrt_worker(tmp_path_factory, interpret=False) as worker:
+    if not find_spec("tensorrt_bindings") or not find_spec("tensorrt_lean_libs"):
+        pytest.skip("needs TensorRT's bindings and lean runtime, from the dev group")
+    with real_tensorrt.worker(tmp_path_factory.mktemp("tensorrt")) as worker:
         yield worker
 
 

@@ -1,8 +1,9 @@
 """The plugins under TensorRT's own `tensorrt.plugin`, with no GPU.
 
-The bindings and the plugin registry are the real ones. The builder is not: a stub library lets the bindings load,
-and plain integers stand in for its shape expressions. Everything here runs in a worker process, so that the rest of
-the tests never see this half of a TensorRT.
+The bindings and the plugin registry are the real ones. The parser and the builder are not: a stub library lets the
+bindings load, `configure` makes their calls, and plain integers stand in for shape expressions. All this runs in a
+worker process, so that the rest of the tests never see this half of a TensorRT. The worker may be given another NumPy,
+which is why this module imports none until then, and why only plain values pass between the two.
 """
 
 import ctypes
@@ -12,16 +13,13 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
-import onnx
-import onnxruntime
-from onnx import helper
-
+BUILDER_LIBRARIES = ("libnvinfer", "libnvonnxparser", "libnvinfer_plugin")
 BUILDER_SYMBOLS = (
     "getNvOnnxParserVersion",
     "createNvOnnxParser_INTERNAL",
@@ -32,9 +30,24 @@ BUILDER_SYMBOLS = (
 )
 
 
-def worker(folder, interpret):
-    """With `interpret` the worker runs kernels, and without it compiles them: Triton does one or the other."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (folder, interpret))
+def worker(folder, packages=()):
+    """A process in which Triton compiles. It looks in the folders `packages` before it looks in this environment."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (folder, packages))
+
+
+def _start(folder, packages):
+    os.environ["TRITON_INTERPRET"] = "0"
+    sys.path[:0] = map(str, packages)
+    (lean,) = Path(find_spec("tensorrt_lean_libs").origin).parent.glob("libnvinfer_lean.so.*")
+    ctypes.CDLL(str(lean), ctypes.RTLD_GLOBAL)
+    (folder / "stub.c").write_text("".join(f"void *{name}(void) {{ return 0; }}\n" for name in BUILDER_SYMBOLS))
+    for name in (f"{library}.so{lean.suffix}" for library in BUILDER_LIBRARIES):
+        subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, "stub.c"], cwd=folder, check=True)
+        ctypes.CDLL(str(folder / name))
+    trt = sys.modules["tensorrt"] = importlib.import_module("tensorrt_bindings")
+    importlib.import_module("rcnn_plugins.registry")
+    trt.IDimensionExpr, trt.DimsExprs = Dimension, lambda rank: [None] * rank
+    sys.modules["tensorrt.plugin._tensor"].SymExprImpl = lambda expression: expression._expr.value
 
 
 @dataclass
@@ -43,142 +56,123 @@ class Dimension:
 
 
 class ExpressionBuilder:
-    constant = Dimension
+    lent = True
+
+    def constant(self, value):
+        assert self.lent, "an expression builder is used after the call that it was lent for"
+        return Dimension(value)
 
     def operation(self, operation, first, second):
         method = {"SUM": "__add__", "SUB": "__sub__", "PROD": "__mul__", "FLOOR_DIV": "__floordiv__"}[operation.name]
-        return Dimension(getattr(first.value, method)(second.value))
+        return self.constant(getattr(first.value, method)(second.value))
+
+
+@contextmanager
+def _expression_builder():
+    builder = ExpressionBuilder()
+    yield builder
+    builder.lent = False
 
 
 class Scalars(dict):
     nbSymExprs = 0
 
 
-def _start(folder, interpret):
-    os.environ["TRITON_INTERPRET"] = str(int(interpret))
-    lean = Path(find_spec("tensorrt_lean_libs").origin).with_name("libnvinfer_lean.so.11")
-    ctypes.CDLL(str(lean), ctypes.RTLD_GLOBAL)
-    (folder / "stub.c").write_text("".join(f"void *{name}(void) {{ return 0; }}\n" for name in BUILDER_SYMBOLS))
-    for name in ("libnvinfer.so.11", "libnvonnxparser.so.11", "libnvinfer_plugin.so.11"):
-        subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, "stub.c"], cwd=folder, check=True)
-        ctypes.CDLL(str(folder / name))
-    trt = sys.modules["tensorrt"] = importlib.import_module("tensorrt_bindings")
-    registry = importlib.import_module("rcnn_plugins.registry")
-    trt.IDimensionExpr, trt.DimsExprs = Dimension, lambda rank: [None] * rank
-    sys.modules["tensorrt.plugin._tensor"].SymExprImpl = lambda expression: expression._expr.value
-    if interpret:
-        from rcnn_plugins.ptx import Ptx
+@dataclass(frozen=True)
+class Kernel:
+    """All that TensorRT learns from a plugin."""
 
-        registry.compile_ptx = lambda plugin, inputs, launch, architecture: Ptx(
-            plugin.name, repr(launch.constants), 32 * launch.warps, 0
-        )
+    plugin: str
+    entry: str
+    text: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    scalars: list[int]
+    formats: list[str]  # of the inputs
+    outputs: list[tuple[tuple[int, ...], str]]  # each one's shape, and its NumPy type
+
+
+def versions():
+    return {name: importlib.import_module(name).__version__ for name in ("tensorrt", "numpy")}
 
 
 def registered():
     import tensorrt as trt
 
-    creators = trt.get_plugin_registry().all_creators
-    return trt.__version__, sorted(creator.name for creator in creators if creator.plugin_namespace == "deploy_rcnn")
+    return {
+        creator.name for creator in trt.get_plugin_registry().all_creators if creator.plugin_namespace == "deploy_rcnn"
+    }
 
 
-def _configure(node, inputs):
-    """Take a plugin node through the calls that the parser and the builder make."""
+def _create(op_type, attributes):
+    """As `loadFields` and `createPlugin` do in TensorRT's ONNX parser.
+
+    It goes through the creator's fields in their order, and skips those that the node lacks. The attribute alone
+    decides a field's type, whatever the creator declares: integers are cut to int32, and a string gets a NUL.
+    """
+    import numpy as np
     import tensorrt as trt
 
-    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    namespace = attributes["plugin_namespace"].decode()
-    assert attributes["aot"] == 1
-    creator = trt.get_plugin_registry().get_creator(node.op_type, "1", namespace)
-    kinds = {int: ("i4", trt.PluginFieldType.INT32), float: ("f4", trt.PluginFieldType.FLOAT32)}
-    given = [(field.name, *kinds[type(attributes[field.name])]) for field in creator.field_names]
-    arrays = [np.array([attributes[name]], dtype) for name, dtype, _ in given]
-    fields = [trt.PluginField(name, array, kind) for (name, _, kind), array in zip(given, arrays, strict=True)]
-    request = trt.QuickPluginCreationRequest.STRICT_AOT
-    plugin = creator.create_plugin(
-        node.op_type, namespace, trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD, request
-    )
+    def as_field(value):
+        if isinstance(value, bytes):
+            return np.frombuffer(value + b"\0", "S1"), trt.PluginFieldType.CHAR
+        array = np.atleast_1d(value)
+        if array.dtype.kind == "f":
+            return array.astype("f4"), trt.PluginFieldType.FLOAT32
+        return array.astype("i4"), trt.PluginFieldType.INT32
 
-    as_trt = {np.dtype(trt.nptype(kind)): kind for kind in (trt.float32, trt.float16, trt.int32, trt.int64)}
-    input_types = [as_trt[x.dtype] for x in inputs]
-    output_types = plugin.get_output_data_types(input_types, [x.ndim for x in inputs])
-    assert len(output_types) == len(node.output)
-    dimensions = [[Dimension(size) for size in x.shape] for x in inputs]
-    shapes = [[size.value for size in shape] for shape in plugin.get_output_shapes(dimensions, [], ExpressionBuilder())]
+    namespace = attributes["plugin_namespace"].decode()
+    creator = trt.get_plugin_registry().get_creator(op_type, "1", namespace)
+    # A field only points at its contents, so they are kept here until the plugin is made.
+    contents = {
+        field.name: as_field(attributes[field.name]) for field in creator.field_names if field.name in attributes
+    }
+    fields = trt.PluginFieldCollection([trt.PluginField(name, *content) for name, content in contents.items()])
+    requests = trt.QuickPluginCreationRequest
+    request = requests.STRICT_AOT if attributes["aot"] else requests.STRICT_JIT
+    return creator.create_plugin(op_type, namespace, fields, trt.TensorRTPhase.BUILD, request)
+
+
+def configure(op_type, attributes, inputs):
+    """Take a node through the parser's and the builder's calls. An input is a shape and a NumPy type's name."""
+    import tensorrt as trt
+
+    plugin = _create(op_type, attributes).clone()
+    types = {name: getattr(trt, name) for name in ("float32", "float16", "int32", "int64")}
+    names = {kind: name for name, kind in types.items()}
+    input_types = [types[name] for _, name in inputs]
+    output_types = plugin.get_output_data_types(input_types, [len(shape) for shape, _ in inputs])
+    assert len(output_types) == plugin.get_num_outputs()
+    dimensions = [[Dimension(size) for size in shape] for shape, _ in inputs]
+    with _expression_builder() as builder:
+        shapes = [tuple(size.value for size in shape) for shape in plugin.get_output_shapes(dimensions, [], builder)]
+    # The builder asks for types again whenever it likes.
+    assert plugin.get_output_data_types(input_types, [len(shape) for shape, _ in inputs]) == output_types
 
     tensors = [trt.DynamicPluginTensorDesc() for _ in (*inputs, *shapes)]
     offered = plugin.get_supported_format_combinations(tensors, len(inputs))
-    assert [each.type for each in offered] == [*input_types, *output_types]
+    assert [each.type for each in offered] == [*input_types, *output_types], "one combination, of the graph's types"
+    assert {each.format.name for each in offered[len(inputs) :]} == {"LINEAR"}
     for tensor, each in zip(tensors, offered, strict=True):
         tensor.desc = each
     plugin.configure_plugin(tensors[: len(inputs)], tensors[len(inputs) :])
-    plugin.set_tactic(next(iter(plugin.get_valid_tactics()), 0))
+    assert not plugin.get_valid_tactics(), "nodes share a timing cache ID, so they must have no tactics to choose among"
+    plugin.set_tactic(0)
     launch, scalars = SimpleNamespace(), Scalars()
-    plugin.get_launch_params(dimensions, tensors, len(inputs), launch, scalars, ExpressionBuilder())
-    entry, code = plugin.get_kernel(offered[: len(inputs)], offered[len(inputs) :])
-    return SimpleNamespace(
-        name=node.op_type,
+    with _expression_builder() as builder:
+        plugin.get_launch_params(dimensions, tensors, len(inputs), launch, scalars, builder)
+    assert (launch.block_y, launch.block_z) == (1, 1)
+    entry, text = plugin.get_kernel(offered[: len(inputs)], offered[len(inputs) :])
+    assert f".entry {entry}(".encode() in text
+    return Kernel(
+        plugin=op_type,
         entry=entry,
-        code=code.decode(),
-        launch=launch,
+        text=text.decode(),
+        grid=(launch.grid_x, launch.grid_y, launch.grid_z),
+        threads=launch.block_x,
+        shared_bytes=launch.shared_mem,
         scalars=[scalars[i] for i in range(scalars.nbSymExprs)],
         formats=[each.format.name for each in offered[: len(inputs)]],
-        outputs=[(shape, trt.nptype(kind)) for shape, kind in zip(shapes, output_types, strict=True)],
+        outputs=[(shape, names[kind]) for shape, kind in zip(shapes, output_types, strict=True)],
     )
-
-
-def _launch(kernel, inputs):
-    import torch
-
-    from rcnn_plugins.registry import PLUGINS
-
-    packed = [
-        x if layout == "LINEAR" else x.transpose(0, 2, 3, 1) for x, layout in zip(inputs, kernel.formats, strict=True)
-    ]
-    guarded = [
-        np.full(np.prod(shape) + 128, 12345, dtype) for shape, dtype in kernel.outputs
-    ]  # TensorRT clears nothing
-    grid = (kernel.launch.grid_x, kernel.launch.grid_y, kernel.launch.grid_z)
-    PLUGINS[kernel.name].kernel[grid](
-        *(torch.from_numpy(x.copy()) for x in packed),
-        *kernel.scalars,
-        *(torch.from_numpy(x[64:-64]) for x in guarded),
-        **eval(kernel.code),
-    )
-    assert all((x[:64] == x[0]).all() and (x[-64:] == x[0]).all() for x in guarded), "a write outside an output"
-    return [x[64:-64].reshape(shape) for x, (shape, _) in zip(guarded, kernel.outputs, strict=True)]
-
-
-def _run_standard(model, nodes, values, wanted):
-    made = {name for node in nodes for name in node.output}
-    feeds = {name: values[name] for node in nodes for name in node.input if name and name not in made}
-    inputs = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feeds.items()
-    ]
-    if names := sorted(made & wanted):
-        graph = helper.make_graph(nodes, "part", inputs, [helper.make_empty_tensor_value_info(n) for n in names])
-        part = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-        session = onnxruntime.InferenceSession(part.SerializeToString(), providers=["CPUExecutionProvider"])
-        values.update(zip(names, session.run(names, feeds), strict=True))
-
-
-def run_graph(model, feeds):
-    """Standard nodes on ONNX Runtime; each plugin by its own shapes, formats, grid, argument order and kernel."""
-    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | feeds
-    nodes, outputs, start = list(model.graph.node), [tensor.name for tensor in model.graph.output], 0
-    for index, node in enumerate(nodes):
-        if node.domain:
-            _run_standard(model, nodes[start:index], values, {*outputs, *(x for n in nodes[index:] for x in n.input)})
-            inputs = [values[name] for name in node.input]
-            values.update(zip(node.output, _launch(_configure(node, inputs), inputs), strict=True))
-            start = index + 1
-    _run_standard(model, nodes[start:], values, set(outputs))
-    return {name: values[name] for name in outputs}
-
-
-def compile_graph(model, feeds):
-    """What TensorRT would be handed for each plugin of a graph that has no other nodes."""
-    values, kernels = dict(feeds), []
-    for node in (node for node in model.graph.node if node.domain):
-        kernels.append(_configure(node, [values[name] for name in node.input]))
-        values.update(zip(node.output, (np.empty(*output) for output in kernels[-1].outputs), strict=True))
-    return kernels

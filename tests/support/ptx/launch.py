@@ -21,8 +21,13 @@ JUMPS = ("bra", "bra.uni", "ret", "exit")
 @dataclass(frozen=True)
 class Counts:
     instructions: int  # PTX instructions, once for each warp that reaches them, even if their predicate is false
-    loaded_bytes: int  # from global memory, as the threads ask for them: caches play no part
+    # Bytes of global memory, as the threads ask for them: caches play no part.
+    loaded_from: tuple[int, ...]  # each input, and then each output
     stored_bytes: int
+
+    @property
+    def loaded_bytes(self):
+        return sum(self.loaded_from)
 
 
 def run_kernel(ptx, grid, inputs, scalars, outputs):
@@ -62,7 +67,7 @@ def run_kernel(ptx, grid, inputs, scalars, outputs):
             with np.errstate(all="ignore"):
                 instructions += batches.pop().run(batches)
     memory.copy_to_outputs()
-    return Counts(instructions, memory.loaded_bytes, memory.stored_bytes)
+    return Counts(instructions, tuple(memory.loaded_bytes.tolist()), memory.stored_bytes)
 
 
 @lru_cache(64)

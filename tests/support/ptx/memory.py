@@ -29,7 +29,6 @@ class Memory:
         self.reads, self.writes, self.atomics = (Accesses(size // cell, clock) for _ in range(3))
         self.writable_from = 0
         self.complete_inputs = False  # whether all before `writable_from` is written
-        self.loaded_bytes = self.stored_bytes = 0
 
     def locate(self, lanes, addresses, width):
         """Places in `contents`, and whether each access is in bounds."""
@@ -42,8 +41,12 @@ class Memory:
     def describe(self, address):
         raise NotImplementedError
 
+    def count(self, addresses, width, loads, stores):
+        """Only global memory's traffic is counted."""
+
     def load(self, lanes, addresses, width):
         access = _Access(self, lanes, addresses, width)
+        self.count(addresses, width, loads=True, stores=False)
         if access.places.max() >= self.writable_from:
             access.require_written()
             access.require_after(self.writes, "a write")
@@ -51,12 +54,12 @@ class Memory:
             access.record(self.reads)
         elif not self.complete_inputs:
             access.require_written()
-        self.loaded_bytes += len(addresses) * width
         return access.contents()
 
     def store(self, lanes, addresses, contents):
         """Threads may race to store the same bytes, as Triton's do where several hold one element."""
         access = _Access(self, lanes, addresses, contents.shape[1])
+        self.count(addresses, access.width, loads=False, stores=True)
         access.require_writable()
         changes = access.differs_from(contents)
         access.require_after(self.writes, "a write", changes)
@@ -66,11 +69,11 @@ class Memory:
         access.refuse(access.differs_from(contents), "Race with another thread's write in the same instruction")
         access.record(self.writes)
         self.written[access.cells] = True
-        self.stored_bytes += contents.size
 
     def update(self, lanes, addresses, dtype, function, *operands):
         """Atomically. Returns what each lane found; lanes with one address take their turns from the lowest."""
         access = _Access(self, lanes, addresses, dtype.itemsize)
+        self.count(addresses, access.width, loads=True, stores=True)
         access.require_writable()
         access.require_written()
         access.require_after(self.writes, "a write")
@@ -83,8 +86,6 @@ class Memory:
         for chosen in np.split(order[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]):
             found[chosen] = values[indices[chosen]]
             values[indices[chosen]] = function(found[chosen], *(operand[chosen] for operand in operands))
-        self.loaded_bytes += found.nbytes
-        self.stored_bytes += found.nbytes
         return found
 
 
@@ -174,6 +175,8 @@ class GlobalMemory(Memory):
         # By buffer number. Those before the first and after the last are empty.
         self._starts = np.array([0, *starts])
         self._sizes = np.array([0, *(array.nbytes for array in arrays), 0])
+        self.loaded_bytes = np.zeros(len(arrays), np.int64)  # from each
+        self.stored_bytes = 0
         for array, start in zip(arrays, starts, strict=False):
             unwritten = np.ma.getmaskarray(array).ravel()
             if not unwritten.all():
@@ -192,6 +195,11 @@ class GlobalMemory(Memory):
             if not written.all():
                 by_byte = np.repeat(written, self.cell)[: array.nbytes]
                 array[~by_byte.reshape(*array.shape, array.itemsize).all(-1)] = np.ma.masked
+
+    def count(self, addresses, width, loads, stores):
+        if loads:
+            self.loaded_bytes += width * np.bincount(addresses >> BUFFER_BITS, minlength=len(self.pointers) + 1)[1:]
+        self.stored_bytes += stores * width * len(addresses)
 
     def locate(self, lanes, addresses, width):
         buffers, offsets = addresses >> BUFFER_BITS, addresses & 2**BUFFER_BITS - 1
