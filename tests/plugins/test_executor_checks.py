@@ -71,6 +71,12 @@ def test_blocks_and_threads_that_part_ways_meet_again(trips, warp_trips):
     assert counts.instructions == 3 * 2 * (FRAME_INSTRUCTIONS + 6) + 3 * warp_trips
 
 
+def test_blocks_that_return_at_once_leave_the_others_their_registers():
+    target, counts = run(f"setp.eq.s32 %p1, %r1, 1; @%p1 bra END; {COPY} END:", blocks=3)
+    assert target.tolist() == [*range(64), *[None] * 64, *range(128, 192)]
+    assert counts.instructions == 3 * 2 * (FRAME_INSTRUCTIONS + 2) + 2 * 2 * 2
+
+
 def test_a_barrier_waits_for_threads_that_are_further_down_the_text():
     swap = "bar.sync 0; xor.b32 %r4, %r2, 128; ld.shared.b32 %r3, [%r4]; st.global.b32 [%rd1], %r3; ret;"
     target, _ = run(f"@%p0 bra ASIDE; st.shared.b32 [%r2], 7; BACK: {swap} ASIDE: st.shared.b32 [%r2], 9; bra BACK;")

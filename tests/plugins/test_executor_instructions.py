@@ -164,3 +164,22 @@ def test_a_compiled_kernel_races_once_its_barriers_are_taken_out(compiling_tenso
     run_kernel(ptx, (1, 1, 1), inputs, [], [results])
     with pytest.raises(Fault, match=r"Race.*shared memory"):
         run_kernel(ptx._replace(text=re.sub(r"bar\.sync\s+0;", "", ptx.text)), (1, 1, 1), inputs, [], [results])
+
+
+def counted_crop():
+    from rcnn_plugins.roi_align import roi_align
+    from tests.support.ptx.plans import CountingRun
+
+    run = CountingRun(75)
+    features = np.broadcast_to(np.arange(8, dtype="f4")[:, None, None], (1, 8, 6, 6))
+    pooling = {"strides": [1], "min_areas": [0.0], "crop_size": 2, "sampling_ratio": 1, "aligned": True}
+    (crops,) = roi_align(run, features, np.array([[[1, 1, 5, 5]]], "f4"), **pooling)
+    return crops, run.launches
+
+
+def test_a_plan_runs_on_numpy_arrays_and_is_counted(compiling_tensorrt):
+    crops, launches = compiling_tensorrt.submit(counted_crop).result()
+    assert crops.tolist() == np.broadcast_to(np.arange(8), (1, 1, 2, 2, 8)).tolist()
+    name, counts = launches[-1]
+    assert (name, counts.stored_bytes) == ("RcnnRoiAlign", crops.nbytes)
+    assert counts.loaded_from[0] >= crops.nbytes

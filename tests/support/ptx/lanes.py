@@ -3,7 +3,6 @@
 A register is an array that broadcasts to [blocks, threads]. What all blocks or all threads share is so worked out once.
 """
 
-from copy import copy
 from functools import cache
 
 import numpy as np
@@ -11,7 +10,7 @@ from ml_dtypes import bfloat16
 
 WARP = 32
 BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-POISON = 0xABABABABABABABAB  # in a register that nothing wrote: LLVM does move undefined values about
+POISON = -1  # the bits of a register that nothing wrote, a NaN as a float. LLVM does move undefined values about
 
 _ELEMENTS = {
     **{f"{kind}{8 * size}": np.dtype(f"{code}{size}") for kind, code in ("bu", "uu", "si") for size in BITS},
@@ -50,11 +49,9 @@ class Lanes:
     def shape(self):
         return len(self.blocks), self.threads
 
-    def of_blocks(self, chosen):
-        part = copy(self)
-        part.blocks = self.blocks[chosen]
-        part.registers = {name: x if len(x) == 1 else x[chosen] for name, x in self.registers.items()}
-        return part
+    def keep_blocks(self, chosen):
+        self.blocks = self.blocks[chosen]
+        self.registers = {name: x if len(x) == 1 else x[chosen] for name, x in self.registers.items()}
 
     def read(self, operand, kind):
         if operand[0] == "!":
@@ -70,16 +67,14 @@ class Lanes:
         """A register that is wider than `kind` is filled up with the sign of a signed value, and else with zeros."""
         if operand == "_":
             return
-        stored = kind
         if kind != "pred":
             value = value.astype(DTYPES[kind], copy=False)
             if kind.endswith("x2"):
                 value = np.ascontiguousarray(value).view(BITS[SIZES[kind]])[..., 0]
             size = self.register_bytes[operand]
             value = value.view(BITS[size]) if value.itemsize == size else value.astype(BITS[size])
-            stored = f"b{8 * size}"
-        if self.enabled is not None:
-            value = np.where(self.enabled, value, self.read(operand, stored))
+        if self.enabled is not None and operand in self.registers:
+            value = np.where(self.enabled, value, self.registers[operand])
         self.registers[operand] = value
 
     def gather(self, value):
@@ -91,7 +86,7 @@ class Lanes:
         """The reverse of `gather`."""
         if self.enabled is None:
             return row.reshape(self.shape)
-        everywhere = np.zeros(self.shape, row.dtype)
+        everywhere = np.full(self.shape, uniform(POISON, row.itemsize).view(row.dtype))
         everywhere[np.broadcast_to(self.enabled, self.shape)] = row
         return everywhere
 

@@ -2,20 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from tests.support.ptx import arithmetic, transfers, warps  # noqa: F401 (they fill the table)
 from tests.support.ptx.lanes import WARP, Lanes, uniform
 from tests.support.ptx.memory import SHARED_BASE, GlobalMemory, SharedMemory
-from tests.support.ptx.program import Fault, parse
+from tests.support.ptx.program import JUMPS, Fault, parse
 from tests.support.ptx.races import Clock
 from tests.support.ptx.table import step_for
 
 BATCH_THREADS = 2**15  # enough to hide Python's cost for each instruction, and few enough to stay in the cache
 MAX_GRID = (2**31 - 1, 65535, 65535)
-JUMPS = ("bra", "bra.uni", "ret", "exit")
+EVERY_LANE = np.ones((1, 1), bool)
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,11 @@ def run_kernel(ptx, grid, inputs, scalars, outputs):
         blocks = np.arange(first, min(first + at_once, count), dtype=np.int32)
         memories = {"global": memory, "shared": SharedMemory(blocks, ptx.shared_bytes, cell("shared"), clock)}
         registers = symbols | _special_registers(blocks, grid, ptx.threads)
-        batches = [
-            _Batch(program, steps, Lanes(blocks, ptx.threads, registers, program.register_bytes, memories, clock))
-        ]
-        while batches:
-            with np.errstate(all="ignore"):
-                instructions += batches.pop().run(batches)
+        lanes = Lanes(blocks, ptx.threads, registers, program.register_bytes, memories, clock)
+        with np.errstate(all="ignore"):
+            instructions += _Batch(program, steps, lanes).run()
     memory.copy_to_outputs()
-    return Counts(instructions, tuple(memory.loaded_bytes.tolist()), memory.stored_bytes)
+    return Counts(int(instructions), tuple(memory.loaded_bytes.tolist()), memory.stored_bytes)
 
 
 @lru_cache(64)
@@ -91,22 +88,20 @@ def _special_registers(blocks, grid, threads):
 
 
 class _Batch:
-    """Blocks that are at the same place in the program.
+    """Blocks that step through the program together.
 
-    Where whole blocks part ways, some leave as a new batch. Where a block's threads do, those that are furthest behind
-    run while the others wait, so that they meet again.
+    Where their threads part ways, those that are furthest behind run while the others wait, so that they meet again.
     """
 
-    def __init__(self, program, steps, lanes, place=0):
+    def __init__(self, program, steps, lanes):
         self.program, self.steps, self.lanes = program, steps, lanes
-        self.place = place  # of the next instruction; None when all threads have returned
+        self.executed = 0  # instructions, by warps
+        self.place = 0  # of the next instruction; None when all threads have returned
         self.active = None  # a mask of the lanes that are there; None for all
         self.waiting = {}  # masks of the other lanes, by their place
         self.stalled = set()  # the places where lanes wait for the rest of their warp or block
 
-    def run(self, batches):
-        """Run to the end, adding to `batches` the blocks that leave. Returns the warps' instructions."""
-        executed = 0
+    def run(self):
         while self.place is not None:
             instruction, step = self.program.instructions[self.place], self.steps[self.place]
             try:
@@ -116,21 +111,23 @@ class _Batch:
                 if step and step.together and self._lacks_threads(step.together):
                     self._stall()
                     continue
-                executed += self._active_warps()
+                self.executed += self._active_warps()
                 self.lanes.clock.now += 1
                 guard = self.lanes.read(instruction.guard, "pred") if instruction.guard else None
                 if step:
                     self._execute(instruction, step, guard)
                 else:
-                    self._jump(instruction, guard, batches)
+                    self._jump(instruction, guard)
             except Fault as fault:
                 raise Fault(f"{fault} In {self.program.entry}: `{instruction.text}`") from None
-        return executed
+        return self.executed
 
     def _active_warps(self):
         if self.active is None:
             return math.prod(self.lanes.shape) // WARP
-        return int(self._by("warp", self.active).any(1).sum())
+        if self.active.shape[1] == 1:
+            return np.count_nonzero(self.active) * self.lanes.threads // WARP
+        return np.count_nonzero(self._by("warp", self.active).any(1))
 
     def _by(self, group, mask):
         """A row for each warp, or for each block."""
@@ -145,22 +142,23 @@ class _Batch:
                 raise Fault(f"Only part of a {step.together} takes part.")
         if self.lanes.enabled is None or enabled.any():
             step.run(self.lanes, *instruction.operands)
-        if not self.waiting:  # or lanes that stalled in this basic block might still need them
+        if not self.stalled:  # or lanes that stalled in this basic block might still need them
             for name in instruction.last_uses:
                 self.lanes.registers.pop(name, None)
         self.place += 1
 
-    def _jump(self, instruction, guard, batches):
+    def _jump(self, instruction, guard):
         target = self.program.labels[instruction.operands[0]] if instruction.operands else None
-        taken = np.ones((1, 1), bool) if guard is None else guard
-        if self.active is None and (taken == taken[:, :1]).all():
-            leaving = taken[:, 0]
-            if leaving.any() and not leaving.all():
-                batches.append(_Batch(self.program, self.steps, self.lanes.of_blocks(leaving), target))
-                self.lanes = self.lanes.of_blocks(~leaving)
-            self.place = target if leaving.all() else self.place + 1
-            return
-        active = np.ones(self.lanes.shape, bool) if self.active is None else self.active
+        active = EVERY_LANE if self.active is None else self.active
+        taken = EVERY_LANE if guard is None else guard
+        if (taken == taken[:, :1]).all():
+            taken = taken[:, :1]  # a mask of whole blocks, which leaves registers in their smallest shapes
+            if self.active is None and target and self.program.instructions[target].text == "ret" and not taken.all():
+                # Most blocks of a grid may have no work. They leave the batch, and cost nothing more.
+                self.executed += int(self._by("warp", taken)[:, 0].sum())
+                self.lanes.keep_blocks(~np.broadcast_to(taken[:, 0], len(self.lanes.blocks)))
+                self.place += 1
+                return
         self._wait(self.place + 1, active & ~taken)
         if target is not None:
             self._wait(target, active & taken)
@@ -169,7 +167,7 @@ class _Batch:
     def _lacks_threads(self, group):
         if not self.waiting:
             return False
-        elsewhere = np.logical_or.reduce(list(self.waiting.values()))
+        elsewhere = reduce(np.logical_or, self.waiting.values())
         return (self._by(group, self.active).any(1) & self._by(group, elsewhere).any(1)).any()
 
     def _stall(self):

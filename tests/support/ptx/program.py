@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+JUMPS = ("bra", "bra.uni", "ret", "exit")
+
 
 class Fault(Exception):
     """The kernel does what is wrong or undefined, or what the executor cannot judge."""
@@ -99,6 +101,7 @@ def _mark_last_uses(program):
     for index, instruction in enumerate(program.instructions):
         basic_block += index in starts
         basic_blocks.append(basic_block)
+        basic_block += instruction.opcode in JUMPS
         for name in instruction.registers:
             places[name].append(index)
     for name, (first, *later) in places.items():

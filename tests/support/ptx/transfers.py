@@ -27,7 +27,7 @@ def _load(lanes, space, addresses, kind, count):
     """`count` neighbouring values from each lane's address."""
     contents = lanes.memories[space].load(lanes, lanes.gather(addresses), count * SIZES[kind])
     values = [lanes.scatter(column) for column in contents.view(DTYPES[kind]).T]
-    if lanes.enabled is None and addresses.shape[1] == 1:
+    if addresses.shape[1] == 1 and (lanes.enabled is None or lanes.enabled.shape[1] == 1):
         return [value[:, :1] for value in values]  # what follows from them is then worked out once a block
     return values
 
