@@ -66,10 +66,11 @@ class _Rewrite:
 
     def stored_scale(self, scale: float | np.ndarray) -> np.ndarray:
         """In the type of the tensors. FP16 is rounded up, so that the largest value still fits and no scale is 0."""
-        rounded = np.asarray(scale, self.float_type)
-        return (
-            np.where(rounded < scale, np.nextafter(rounded, np.float16(np.inf)), rounded) if self.in_fp16 else rounded
-        )
+        exact = np.asarray(scale, "f4")
+        if not self.in_fp16:
+            return exact
+        rounded = exact.astype("f2")
+        return np.where(rounded < exact, np.nextafter(rounded, np.float16(np.inf)), rounded)
 
     def steps(self, name: str) -> Steps:
         if name in self.integer:
@@ -79,7 +80,7 @@ class _Rewrite:
             low, high = np.clip((low, high), *FLAT_BEYOND.get(self.readers[name][0].op_type, (-np.inf, np.inf)))
         low, high = min(low, 0), max(high, 1e-6)
         if self.symmetric:
-            return Steps(self.stored_scale(np.float32(max(-low, high) / 127)), np.array(0, "i1"))
+            return Steps(self.stored_scale(max(-low, high) / 127), np.array(0, "i1"))
         return Steps(np.array((high - low) / 255, "f4"), np.array(round(255 * -low / (high - low)), "u1"))
 
     def pair(self, source: str | None, target: str, steps: Steps) -> None:
