@@ -61,7 +61,7 @@ def _register(plugin: Plugin) -> None:
     def shapes(*tensors: Any, **values: np.ndarray) -> tuple[Any, ...]:
         specs = _plan(plugin, tensors, values)[1].outputs
         if tensors[0].shape_expr[0].is_fake:
-            # Only types are asked for. 10.9 would make a constant size with the expression builder of an earlier call.
+            # Only types are asked for. 10.9 and 10.13 would make a constant with an earlier call's expression builder.
             specs = [Spec([trtp.ShapeExpr()] * len(spec.shape), spec.dtype) for spec in specs]
         return tuple(trtp.from_shape_expr(tuple(spec.shape), _DTYPES[spec.dtype]) for spec in specs)
 
