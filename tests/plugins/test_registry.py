@@ -59,14 +59,15 @@ def compiled(worker, node, capability):
 
 
 @cache
-def assert_assembles(text):
-    target, entry = re.search(r"(?s)\.target (\w+).*\.entry (\w+)", text).groups()
+def spilled_bytes(text):
+    """Of registers, once `ptxas` has assembled it."""
+    target = re.search(r"\.target (\w+)", text)[1]
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
         ptxas = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "kernel.ptx"]
         assembled = subprocess.run(ptxas, cwd=folder, capture_output=True, text=True)
     assert assembled.returncode == 0, assembled.stderr
-    assert " 0 bytes spill stores" in assembled.stderr, f"{entry}: {assembled.stderr}"
+    return int(re.search(r"(\d+) bytes spill stores", assembled.stderr)[1])
 
 
 def test_every_plugin_is_in_tensorrts_own_registry(compiling_tensorrt):
@@ -101,7 +102,7 @@ def test_ptx_assembles_and_takes_the_arguments_that_tensorrt_passes(compiling_te
         assert ".py" not in kernel.text
 
         assert f".target sm_{capability}" in kernel.text
-        assert_assembles(kernel.text)
+        assert not spilled_bytes(kernel.text), kernel.plugin
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("f2", "HWC8"), ("f4", "HWC")])
@@ -123,10 +124,14 @@ def test_other_gpus_get_ptx_that_runs_on_later_ones(capability, architecture):
 @pytest.mark.parametrize("op", CANDIDATES)
 def test_every_tuning_candidate_fits_a_plugin(compiling_tensorrt, op):
     """So that whichever wins can be taken."""
+    unfit = []
     for name, value in ((name, value) for name, values in CANDIDATES[op].items() for value in values[1:]):
         for ptx in compiling_tensorrt.submit(eager_kernels.compiled, op, 90, {name: value}).result():
-            assert ptx.shared_bytes <= MAX_SHARED_BYTES, (name, value)
-            assert_assembles(ptx.text)
+            if ptx.shared_bytes > MAX_SHARED_BYTES or spilled_bytes(ptx.text):
+                unfit.append(
+                    f"{ptx.entry}, {name} {value}: {ptx.shared_bytes} B shared, {spilled_bytes(ptx.text)} spilled"
+                )
+    assert not unfit, "\n".join(unfit)
 
 
 @pytest.mark.parametrize("capability", [75, *(pytest.param(c, marks=pytest.mark.slow) for c in (80, 86, 89, 90))])
@@ -134,4 +139,4 @@ def test_every_tuning_candidate_fits_a_plugin(compiling_tensorrt, op):
 def test_the_kernels_that_only_pytorch_launches_assemble(compiling_tensorrt, capability, op):
     for dtype in ("fp16", "bf16")[: 1 + (capability >= 80)]:
         *_, ptx = compiling_tensorrt.submit(eager_kernels.compiled, op, capability, {}, dtype).result()
-        assert_assembles(ptx.text)
+        assert not spilled_bytes(ptx.text), dtype
