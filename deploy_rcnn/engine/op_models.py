@@ -15,6 +15,9 @@ from deploy_rcnn.runtime.backend import Arrays
 from deploy_rcnn.runtime.feeder import Feeder
 from deploy_rcnn.runtime.tensorrt import static_engine
 
+Node = tuple[str, list[np.ndarray], dict[str, Any]]
+"""An op type, its inputs and its attributes."""
+
 
 def model_of(nodes: Sequence[onnx.NodeProto], feeds: Arrays, outputs: dict[str, Any]) -> onnx.ModelProto:
     """`outputs` gives each one's NumPy type."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -14,15 +13,12 @@ from deploy_rcnn import contract
 from deploy_rcnn.engine import plan
 from deploy_rcnn.engine.child_process import run_in_child
 from deploy_rcnn.engine.lowering import LOWERINGS, PLUGINS
-from deploy_rcnn.engine.op_models import one_node_model
+from deploy_rcnn.engine.op_models import Node, one_node_model
 from deploy_rcnn.engine.toolchain import NoTensorRT, Toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.progress import Progress, tracked
 from deploy_rcnn.runtime.onnx_runtime import CPU
 from deploy_rcnn.runtime.tensorrt import static_engine
-
-Node = tuple[str, list[np.ndarray], dict[str, Any]]
-"""An op type, its inputs and its attributes."""
 
 TOLERANCE = 1e-3  # in pixels or feature values; an FP16 result may also be one step of its type away
 TIMED_RUNS = 20

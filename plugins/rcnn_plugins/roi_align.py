@@ -10,6 +10,7 @@ from rcnn_plugins.tuning import SETTINGS
 
 LEVELS = 4  # a plugin has a fixed number of inputs: a shorter pyramid repeats its last level
 ORDER_COLUMNS = 256
+THREAD_CHANNELS = 8  # one 16-byte load of FP16; with more, registers spill
 
 
 def _pyramid(strides: list[int], min_areas: list[float]) -> dict[str, tuple[float, ...]]:
@@ -57,7 +58,7 @@ def _plan_crop(
             "TILE_CHANNELS": tile_channels,
             "BACKWARD": backward,
         },
-        warps=max(1, tile_bins * tile_channels // (32 * SETTINGS["crop_thread_values"])),
+        warps=max(1, tile_bins * tile_channels // (32 * THREAD_CHANNELS)),
     )
 
 

@@ -27,7 +27,6 @@ CANDIDATES: dict[str, dict[str, tuple[int, ...]]] = {
         "crop_ordered": (1, 0),  # whether neighbouring boxes are taken together, for a small cache
         "order_rows": (8, 4),
         "crop_tile": (1024, 2048, 512),  # a row of bins x channels
-        "crop_thread_values": (8, 16),  # of that tile
     },
     "candidates": {
         "decode_rows": (4, 2),

@@ -6,11 +6,11 @@ import pytest
 from deploy_rcnn import contract, workflows
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS, lower
+from deploy_rcnn.engine.op_models import one_node_model
 from deploy_rcnn.engine.plan import compile_graph
 from tests.support.op_backends import random_boxes
 from tests.support.pictures import assert_same_outputs, network_input
 from tests.support.plugin_graph import PluginGraph
-from tools.op_graphs import one_node_model
 
 DATA_DEPENDENT = {"If", "NonZero", "NonMaxSuppression", "RoiAlign"}
 

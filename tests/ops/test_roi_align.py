@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -92,7 +93,7 @@ def pool_by_loop(plane, box, stride, size):
 
 @pytest.mark.parametrize(
     "run_op",
-    [backend for backend in BACKENDS if backend != "plugin graph" and "kernels" not in repr(backend)],
+    [backend for backend in BACKENDS if not re.search("plugin graph|plugin PTX|kernels", repr(backend))],
     indirect=True,
 )
 def test_roi_pool_agrees_with_the_loop(run_op):
@@ -110,11 +111,12 @@ def test_roi_pool_agrees_with_the_loop(run_op):
 @pytest.mark.parametrize(("levels", "sampling_ratio", "aligned"), [(2, 2, True), (1, 0, False), (4, 1, False)])
 def test_the_gradient_is_torchvisions(op_device, levels, sampling_ratio, aligned):
     torch.manual_seed(0)
+    rows = 16 if sampling_ratio else 2  # adaptive sampling takes the interpreter seconds a box
     strides, areas = [4, 8, 16, 32][:levels], [0.0, 30.0**2, 45.0**2, 60.0**2][:levels]
     features = [torch.randn(2, 8, 96 // s, 128 // s, requires_grad=True) for s in strides]
-    boxes = torch.from_numpy(random_boxes(np.random.default_rng(0), (2, 16), extent=100, largest=90) - 10)
-    gradient, total = torch.randn(2, 16, 3, 3, 8), 0
-    for image, row in np.ndindex(2, 16):
+    boxes = torch.from_numpy(random_boxes(np.random.default_rng(0), (2, rows), extent=100, largest=90) - 10)
+    gradient, total = torch.randn(2, rows, 3, 3, 8), 0
+    for image, row in np.ndindex(2, rows):
         box = boxes[image, row]
         level = sum((box[2:] - box[:2]).prod() >= area for area in areas) - 1
         crop = torchvision.ops.roi_align(

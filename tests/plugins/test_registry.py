@@ -13,12 +13,12 @@ from onnx import helper
 from deploy_rcnn import contract
 from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.engine.lowering import PLUGINS, lower
+from deploy_rcnn.engine.op_models import one_node_model
 from rcnn_plugins import EMPTY, NAMESPACE
 from rcnn_plugins.tuning import CANDIDATES
 from tests.support import eager_kernels, real_tensorrt
 from tests.support.plugin_graph import kernel_of
 from tests.support.ptx.program import parse
-from tools.op_graphs import one_node_model
 
 triton = pytest.importorskip("triton", reason="Triton is for Linux only")
 

@@ -11,9 +11,9 @@ from deploy_rcnn import Detector, contract, workflows
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.runtime.onnx_file import read_onnx
 from deploy_rcnn.runtime.onnx_graph import expose, layers, tensor_types
-from tests.support import real_tensorrt
 from tests.support.models import changed_onnx, rescale_between, widen_one_channel
 from tests.support.pictures import assert_same, assert_same_outputs, network_input, picture
+from tests.support.plugin_graph import PluginGraph
 
 
 def producers(model):
@@ -158,9 +158,7 @@ def test_a_real_engine_builds(trained, reduced, toolchain, tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_both_lowerings_give_the_numbers_of_the_standard_ops(
-    trained, reduced, interpreting_tensorrt, tmp_path, precision
-):
+def test_both_lowerings_give_the_numbers_of_the_standard_ops(trained, reduced, compiling_tensorrt, tmp_path, precision):
     """Given the plugin graph's own dense tensors, the standard ops must agree with it as closely as in FP32."""
     feeds = dict(zip(contract.INPUTS, network_input((128, 160), 2), strict=True))
     for lowering, batch in (("plugin-free", 1), ("plugins", 2)):
@@ -171,7 +169,7 @@ def test_both_lowerings_give_the_numbers_of_the_standard_ops(
     crops = next(node for node in plugins.graph.node if node.op_type == "RcnnRoiAlign")
     assert tensor_types(plugins)[crops.input[0]] == onnx.TensorProto.FLOAT16
     expose(plugins, contract.stage_names(2))
-    stages = interpreting_tensorrt.submit(real_tensorrt.run_graph, plugins, feeds).result()
+    stages = PluginGraph(compiling_tensorrt, plugins).run(feeds)
     for image in range(2):
         own = {name: x[image : image + 1] for name, x in (feeds | stages).items()}
         inputs = {x: own[x] for x in contract.INPUTS}

@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
-from deploy_rcnn.runtime.cuda import call
+from deploy_rcnn.runtime.cuda import call, find_gpu
 from rcnn_plugins import eager
-from rcnn_plugins.ptx import compile_ptx
+from rcnn_plugins.ptx import architecture_for, compile_ptx
 
 
 @cache
@@ -15,9 +15,9 @@ def _function(text, entry):
     return call("cuModuleGetFunction", call("cuModuleLoadData", text.encode() + b"\0"), entry.encode())
 
 
-def launch(architecture, plugin, plan, inputs, outputs):
+def launch(plugin, plan, inputs, outputs):
     """In the place of `eager.launch`."""
-    ptx = compile_ptx(plugin, eager.specs(inputs), plan, architecture)
+    ptx = compile_ptx(plugin, eager.specs(inputs), plan, architecture_for(find_gpu().capability))
     packed = [(x.permute(0, 2, 3, 1) if i < plugin.channel_last else x).contiguous() for i, x in enumerate(inputs)]
     for output in outputs:
         output.fill_(12345)  # TensorRT clears nothing

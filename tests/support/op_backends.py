@@ -9,12 +9,13 @@ import torch
 
 from deploy_rcnn import contract
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS, lower
+from deploy_rcnn.engine.op_models import engine_of, one_node_model
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.ops.nms import batched_nms
 from deploy_rcnn.ops.proposals import select_proposals
 from deploy_rcnn.ops.roi_align import roi_align, roi_pool
+from rcnn_plugins.tuning import trying
 from tests.support.plugin_graph import PluginGraph
-from tools.op_graphs import engine_of, one_node_model
 
 BACKENDS = [
     "pytorch",
@@ -22,9 +23,13 @@ BACKENDS = [
     "plugin-free graph",
     pytest.param("kernels", marks=pytest.mark.kernels),  # on a GPU where there is one, and else in Triton's interpreter
     "plugin graph",  # its compiled PTX, on the executor
+    pytest.param("plugin PTX", marks=pytest.mark.gpu),  # the same PTX, launched by the CUDA driver
     pytest.param("plugin-free engine", marks=pytest.mark.gpu),
     pytest.param("plugin engine", marks=pytest.mark.tensorrt),
 ]
+
+# The interpreter's time goes by the number of programs. The executor runs the tiles that a GPU gets.
+INTERPRETED_TILES = {"rank_rows": 256, "rank_columns": 1024, "sort_rows": 128, "sort_columns": 512, "order_rows": 64}
 
 
 @contextmanager
@@ -32,14 +37,18 @@ def device_for(on_kernels):
     if on_kernels:
         pytest.importorskip("triton", reason="Triton is for Linux only")
     device = "cuda" if on_kernels and torch.cuda.is_available() else "cpu"
-    with kernels.chosen(device, on_kernels):
+    with kernels.chosen(device, on_kernels), trying(**INTERPRETED_TILES if device == "cpu" else {}):
         yield device
 
 
 def run_op(request, op_type, *inputs, **attributes):
     backend = request.param
-    if backend in ("pytorch", "kernels"):
-        with device_for(backend == "kernels") as device:
+    if backend == "plugin PTX":
+        from tests.support import driver_launch
+
+        request.getfixturevalue("monkeypatch").setattr("rcnn_plugins.eager.launch", driver_launch.launch)
+    if backend in ("pytorch", "kernels", "plugin PTX"):
+        with device_for(backend != "pytorch") as device:
             outputs = _pytorch(op_type, [torch.from_numpy(x).to(device) for x in inputs], attributes)
         return [x.cpu().numpy() for x in outputs]
     model, feeds = one_node_model(op_type, inputs, attributes)

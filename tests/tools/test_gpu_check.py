@@ -35,4 +35,4 @@ def test_the_engines_part_runs_on_the_stand_in(stand_in, monkeypatch):
     monkeypatch.setattr("tools.gpu_check.setting.find_gpu", lambda: None)
     with this_machine() as setting, kernels.chosen("cpu", False):  # as beside a GPU: an export traces no kernel
         rows = list(engines.engines(setting))
-    assert [row.get("parity") for row in rows] == [None, None, None, *["pass"] * 4]
+    assert [row.get("parity") for row in rows] == ["pass"] * 4 + [None] * 7

@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -15,15 +16,23 @@ import torch
 
 from deploy_rcnn import contract, workflows
 from deploy_rcnn.engine.lowering import PLUGIN_FREE, PLUGINS
+from deploy_rcnn.engine.op_models import Node, engine_of, model_of, one_node_model
 from deploy_rcnn.engine.toolchain import NoTensorRT, find_toolchain
+from deploy_rcnn.graph import adaptive_roi_align, nms
 from deploy_rcnn.graph.builder import Builder, Value
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.runtime.backend import Arrays
 from tools.gpu_check.ops import NMS_PASSES, op_calls
 from tools.gpu_check.setting import CannotRun, Row, Setting
-from tools.op_graphs import engine_of, model_of, one_node_model
 
 Graph = tuple[onnx.ModelProto, Arrays]
+
+# For an op of the plugin-free graph: a constant that changes no result, and the other values to time.
+GRAPH_CANDIDATES = {
+    NMS_PASSES[0]: (nms, "GROUP_ROUNDS", (16,)),
+    NMS_PASSES[1]: (nms, "CHUNK_ROUNDS", (6,)),
+    "adaptive roi_align": (adaptive_roi_align, "LIST_SHARE", (1.0,)),
+}
 
 
 def engines(setting: Setting) -> Iterator[Row]:
@@ -34,8 +43,6 @@ def engines(setting: Setting) -> Iterator[Row]:
     if not toolchain.gpu:
         raise CannotRun("Running an engine needs a GPU.")
     model = setting.models()[1]
-    if not toolchain.why_no_plugins:
-        yield from layers(setting, op_calls(setting, model))
     size = model.description.config.resize.padded(setting.size)
     with TemporaryDirectory() as folder:
         save_checkpoint(model, checkpoint := Path(folder, "model.safetensors"))
@@ -51,21 +58,42 @@ def engines(setting: Setting) -> Iterator[Row]:
                 "found": built.check.summary,
                 **timing,
             }
+    nodes = op_nodes(op_calls(setting, model))
+    if not toolchain.why_no_plugins:
+        yield from layers(setting, nodes)
+    yield from plugin_free_candidates(nodes)
 
 
-def layers(setting: Setting, calls: dict[str, Any]) -> Iterator[Row]:
-    levels, boxes = calls["roi_align"].args
-    settings = calls["roi_align"].keywords
-    cases: dict[str, tuple] = {"RoiAlign": (contract.ROI_ALIGN, [*levels, boxes], settings, own_roi_align)}
-    cases |= {name: (contract.BATCHED_NMS, calls[name].args, calls[name].keywords, own_nms) for name in NMS_PASSES}
-    for name, (op_type, tensors, settings, own_layer) in cases.items():
-        inputs = [torch.nan_to_num(x).cpu().contiguous().numpy() for x in tensors]
+def op_nodes(calls: dict[str, Any]) -> dict[str, Node]:
+    def node(op_type: str, tensors: Any, settings: dict[str, Any]) -> Node:
+        return op_type, [torch.nan_to_num(x).cpu().contiguous().numpy() for x in tensors], settings
+
+    (levels, boxes), settings = calls["roi_align"].args, calls["roi_align"].keywords
+    return {
+        "roi_align": node(contract.ROI_ALIGN, [*levels, boxes], settings),
+        "adaptive roi_align": node(contract.ROI_ALIGN, [*levels, boxes], settings | {"sampling_ratio": 0}),
+        **{name: node(contract.BATCHED_NMS, calls[name].args, calls[name].keywords) for name in NMS_PASSES},
+    }
+
+
+def layers(setting: Setting, nodes: dict[str, Node]) -> Iterator[Row]:
+    for name, (op_type, inputs, settings) in nodes.items():
+        own_layer: Any = own_roi_align if op_type == contract.ROI_ALIGN else own_nms
         ours = _milliseconds(one_node_model(op_type, inputs, settings))
-        yield setting.against(f"plugins; TensorRT's {name}", ours, _milliseconds(own_layer(*inputs, **settings)))
+        yield setting.against(f"{name}: plugins; TensorRT's layer", ours, _milliseconds(own_layer(*inputs, **settings)))
 
 
-def _milliseconds(graph: Graph) -> float:
-    with closing(engine_of(*graph, PLUGINS)) as engine:
+def plugin_free_candidates(nodes: dict[str, Node]) -> Iterator[Row]:
+    for name, (module, constant, others) in GRAPH_CANDIDATES.items():
+        times = {}
+        for value in (getattr(module, constant), *others):
+            with patch.object(module, constant, value):
+                times[value] = _milliseconds(one_node_model(*nodes[name]), PLUGIN_FREE)
+        yield {"what": f"{name}, plugin-free", "setting": constant, "ms": times}
+
+
+def _milliseconds(graph: Graph, lowering: str = PLUGINS) -> float:
+    with closing(engine_of(*graph, lowering)) as engine:
         return round(1000 * statistics.median(engine.run((), graph[1])[1] for _ in range(20)), 4)
 
 
