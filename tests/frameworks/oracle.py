@@ -1,4 +1,4 @@
-"""Runs in another framework's own environment: `python oracle.py FRAMEWORK OUT CONFIG OVERRIDES IMAGE...`.
+"""Runs in another framework's own environment: `python oracle.py FRAMEWORK OUT CONFIG OVERRIDES BLOCKS IMAGE...`.
 
 It makes a model with lively random weights, saves it as that framework does, and records what the framework finds:
 in OUT/N.npz with the pixels that its network saw, and in OUT/results.json as COCO results.
@@ -6,6 +6,7 @@ in OUT/N.npz with the pixels that its network saw, and in OUT/results.json as CO
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -18,7 +19,14 @@ from tools.liven import liven
 CLASSES = ("cat", "dog", "hen", "pig")
 
 
-def detectron2(out, config, overrides, images):
+def keep_blocks(model, blocks):
+    """Cut each of a ResNet's four stages down to its number in `blocks`. No framework's config has a setting for it."""
+    for name, stage in list(model.named_modules()):
+        if blocks and (found := re.search(r"\.(?:layer(\d)|res(\d))$", name)):
+            del stage[blocks[int(found[1]) - 1 if found[1] else int(found[2]) - 2] :]
+
+
+def detectron2(out, config, overrides, blocks, images):
     from detectron2 import model_zoo
     from detectron2.checkpoint import DetectionCheckpointer
     from detectron2.engine import DefaultPredictor
@@ -27,6 +35,7 @@ def detectron2(out, config, overrides, images):
     overrides = {"MODEL.DEVICE": "cpu", "MODEL.WEIGHTS": "", "MODEL.ROI_HEADS.NUM_CLASSES": len(CLASSES), **overrides}
     cfg.merge_from_list([item for pair in overrides.items() for item in pair])
     predictor = DefaultPredictor(cfg)
+    keep_blocks(predictor.model, blocks)
     liven(predictor.model, lambda: predictor(cv2.imread(images[0])))
     (out / "config.yaml").write_text(cfg.dump())
     optimiser = torch.optim.SGD(predictor.model.parameters(), 0.1)
@@ -42,7 +51,7 @@ def detectron2(out, config, overrides, images):
         yield pixels, found.pred_boxes.tensor, found.scores, found.pred_classes
 
 
-def mmdetection3(out, config, overrides, images):
+def mmdetection3(out, config, overrides, blocks, images):
     import mmdet
     from mmdet.apis import inference_detector, init_detector
     from mmengine import Config
@@ -53,6 +62,7 @@ def mmdetection3(out, config, overrides, images):
     cfg.test_dataloader.dataset.pipeline[1].scale = (480, 288)
     cfg.merge_from_dict({"model.roi_head.bbox_head.num_classes": len(CLASSES), **overrides})
     model = init_detector(cfg, device="cpu", palette="random")
+    keep_blocks(model, blocks)
     liven(model, lambda: inference_detector(model, images[0]))
     hub = MessageHub.get_current_instance()
     hub.update_scalar("train/loss", 0.5)
@@ -64,7 +74,7 @@ def mmdetection3(out, config, overrides, images):
         yield pixels, found.bboxes, found.scores, found.labels
 
 
-def mmdetection2(out, config, overrides, images):
+def mmdetection2(out, config, overrides, blocks, images):
     import mmcv
     import mmdet
     from mmdet.apis import inference_detector, init_detector
@@ -74,6 +84,7 @@ def mmdetection2(out, config, overrides, images):
     cfg.merge_from_dict({"model.roi_head.bbox_head.num_classes": len(CLASSES), **overrides})
     model = init_detector(cfg, device="cpu")
     model.CLASSES = CLASSES
+    keep_blocks(model, blocks)
     liven(model, lambda: inference_detector(model, images[0]))
     mmcv.runner.save_checkpoint(model, str(out / "model.pth"), meta={"config": cfg.pretty_text})
     for path in images:
@@ -83,10 +94,11 @@ def mmdetection2(out, config, overrides, images):
 
 
 if __name__ == "__main__":
-    framework, out, config, overrides, *images = sys.argv[1:]
+    framework, out, config, overrides, blocks, *images = sys.argv[1:]
     torch.manual_seed(0)
     results = []
-    for number, (bgr, *found) in enumerate(globals()[framework](Path(out), config, json.loads(overrides), images)):
+    outputs = globals()[framework](Path(out), config, json.loads(overrides), json.loads(blocks), images)
+    for number, (bgr, *found) in enumerate(outputs):
         boxes, scores, labels = map(np.asarray, found)
         np.savez(Path(out, f"{number}.npz"), pixels=bgr[..., ::-1], boxes=boxes, scores=scores, labels=labels)
         results += [

@@ -13,7 +13,7 @@ from tests.support.pictures import picture
 def theirs(tmp_path_factory):
     """A small torchvision detector, its state dict in a file, and what it finds in one picture."""
     pixels, folder = prepare(picture(), Resize(150, 200)).pixels, tmp_path_factory.mktemp("torchvision")
-    model = torchvision_models.make("resnet18", pixels, min_size=150, max_size=200)
+    model = torchvision_models.make_small(pixels, min_size=150, max_size=200)
     torch.save(model.state_dict(), folder / "model.pth")
     picture().save(folder / "picture.png")
     found = torchvision_models.found_by(model, pixels)

@@ -68,8 +68,7 @@ def test_a_live_model_exports_with_its_own_settings(theirs, tmp_path):
         "box_detections_per_img": 40,
         "rpn_post_nms_top_n_test": 77,
     }
-    model = torchvision_models.make(
-        "resnet18",
+    model = torchvision_models.make_small(
         theirs.pixels,
         rpn_anchor_generator=anchors,
         min_size=150,
@@ -139,9 +138,7 @@ def test_a_tensor_that_is_missing_left_over_or_misshapen_is_named(theirs, tmp_pa
 
 
 def test_a_mask_head_is_left_out_only_when_asked(theirs, tmp_path):
-    model = torchvision_models.make(
-        "resnet18", theirs.pixels, MaskRCNN, min_size=150, max_size=200, box_detections_per_img=5
-    )
+    model = torchvision_models.make_small(theirs.pixels, MaskRCNN, min_size=150, max_size=200, box_detections_per_img=5)
     with pytest.raises(UserError, match=r"mask head.*--boxes-only"):
         import_model(model, ImportHints())
     backend = TorchBackend(import_model(model, ImportHints(boxes_only=True)), "cpu")

@@ -176,9 +176,9 @@ def test_the_assertion_names_the_fault_and_takes_nothing_found_for_no_proof(trai
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_honest_exports_raise_no_alarm(trained, tmp_path, seed):
-    """Each seed has weights, settings and images of its own."""
+    """Each seed has weights, settings and images of its own. Each sampling comes at a free and a fixed size."""
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
 
@@ -193,9 +193,10 @@ def test_honest_exports_raise_no_alarm(trained, tmp_path, seed):
     }
     checkpoint = changed_checkpoint(trained.checkpoint, tmp_path / "m.safetensors", jitter, **settings)
     plain = workflows.export(
-        checkpoint, tmp_path / "fp32.onnx", size=(128, 32 * int(rng.integers(4, 8))) if seed % 4 else None
+        checkpoint, tmp_path / "fp32.onnx", size=(128, 32 * int(rng.integers(4, 8))) if seed % 2 else None
     )
     options = {"data": trained.data / "val", "max_ap_drop": 5}
     lower = [workflows.export(plain, tmp_path / f"{x}.onnx", precision=x, **options) for x in ("fp16", "int8")]
-    images = [picture((240, int(rng.integers(200, 400))), 100 * seed + number) for number in range(12)]
-    assert_parity(checkpoint, plain, *lower, data=images, device="cpu")
+    for first in range(100 * seed, 100 * seed + 48, 12):  # on a few images, a close call weighs more
+        images = [picture((240, int(rng.integers(200, 400))), first + number) for number in range(12)]
+        assert_parity(checkpoint, plain, *lower, data=images, device="cpu")
