@@ -39,11 +39,13 @@ $(OLDEST_PYTHON):
 	$(CONDA) create --quiet --yes --prefix ./$(@D) --channel conda-forge python=3.10 pip
 	touch $@
 
+include tests/plugins/environments.mk tests/serving/environments.mk
+
 # These need nothing of .venv, so they can be made while it is.
-conda-environments: $(FRAMEWORKS) $(OLDEST_PYTHON)
+conda-environments: $(FRAMEWORKS) $(OLDEST_PYTHON) $(TRITON_SERVER)
 
 # `make test ALL=1` adds the three suites below. As one run, they train the demo once and leave no core idle.
-test: install $(if $(ALL),conda-environments)
+test: install $(if $(ALL),conda-environments $(TENSORRT_RELEASES))
 	$(PYTEST) $(if $(ALL),--durations 30,-m "not slow and not frameworks and not installs")
 
 test-slow: install
@@ -52,7 +54,7 @@ test-slow: install
 test-frameworks: install $(FRAMEWORKS)
 	$(PYTEST) -m frameworks
 
-test-installs: install $(OLDEST_PYTHON)
+test-installs: install $(OLDEST_PYTHON) $(TRITON_SERVER) $(TENSORRT_RELEASES)
 	$(PYTEST) -m installs
 
 # It installs nothing, so that it also runs with no network, on whatever Python has PyTorch.
