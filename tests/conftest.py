@@ -12,6 +12,7 @@ from filelock import FileLock
 from deploy_rcnn import cli, workflows
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.engine.toolchain import NoTensorRT, find_toolchain
+from deploy_rcnn.files import sha256
 from deploy_rcnn.runtime.cuda import find_gpu
 
 if find_gpu() is None:
@@ -108,6 +109,19 @@ def reduced(trained, plenty, once):
         return {name: export(folder / f"{name}.onnx", precision=name) for name in ("fp16", "int8")}
 
     return {"fp32": trained.onnx} | once("reduced", make)
+
+
+@pytest.fixture
+def shared_exports(once, monkeypatch):
+    """Tracing takes seconds, so a model with the weights and settings of one exported before gets that graph."""
+    from deploy_rcnn.export import to_onnx
+
+    def remembered(model):
+        weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+        return once(f"export-{sha256(model.description.to_json().encode() + weights)}", lambda _: to_onnx(model))
+
+    for module in ("deploy_rcnn.search.structure", "deploy_rcnn.export"):
+        monkeypatch.setattr(f"{module}.to_onnx", remembered)
 
 
 @pytest.fixture(params=["plain", pytest.param("kernels", marks=pytest.mark.kernels)])

@@ -45,7 +45,7 @@ def test_every_link_leads_to_a_file_and_its_heading():
 
 
 @pytest.fixture
-def home(trained, stand_in, tmp_path, monkeypatch):
+def home(trained, stand_in, shared_exports, tmp_path, monkeypatch):
     """The files that the pages speak of. The engines are the stand-in's."""
     monkeypatch.chdir(tmp_path)
     write_shapes(Path("my_data"), {"train": 16, "val": 48, "test": 16})

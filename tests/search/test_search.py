@@ -45,7 +45,7 @@ def test_the_fastest_that_passes_on_both_parts_wins(trained, drops, winner):
 
 
 @pytest.mark.slow
-def test_optimize_writes_a_winner_within_the_drop_and_a_plot(demo, trained, tmp_path, command):
+def test_optimize_writes_a_winner_within_the_drop_and_a_plot(demo, trained, shared_exports, tmp_path, command):
     result = command(
         "optimize",
         trained.checkpoint,
@@ -70,7 +70,7 @@ def test_optimize_writes_a_winner_within_the_drop_and_a_plot(demo, trained, tmp_
 
 
 @pytest.mark.slow
-def test_for_an_engine_the_candidates_are_engines(trained, stand_in, tmp_path, monkeypatch):
+def test_for_an_engine_the_candidates_are_engines(trained, stand_in, shared_exports, tmp_path, monkeypatch):
     monkeypatch.setattr("deploy_rcnn.workflows.optimizing.find_toolchain", stand_in.toolchain)
     monkeypatch.setattr("deploy_rcnn.search.trials.SCALES", ())
     monkeypatch.setattr("deploy_rcnn.search.structure.leaner_models", lambda model, *_: [model])
