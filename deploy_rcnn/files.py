@@ -49,14 +49,6 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
                 draft.write_bytes(content)
 
 
-def check_output(path: Path, *suffixes: str) -> None:
-    """Refuse an output name before the work that would fill it. Models are told apart by their suffix."""
-    if path.suffix.lower() not in suffixes:
-        raise UserError(f"The output's name must end in {' or '.join(suffixes)}, and {path} does not.")
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file to write.")
-
-
 def cache_file(name: str) -> Path | None:
     """Where to keep something that only saves time; None with no home to write in."""
     with suppress(OSError, RuntimeError):

@@ -6,4 +6,15 @@ SETTINGS = "settings.yaml"
 SPLIT = "split.json"
 ONNX_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
-ALL = (BEST, LAST, SETTINGS, SPLIT, ONNX_FILE, ENGINE_FILE, "metrics.csv", "plots", "tensorboard")
+ALL = (
+    BEST,
+    LAST,
+    SETTINGS,
+    SPLIT,
+    ONNX_FILE,
+    ENGINE_FILE,
+    f"{ENGINE_FILE}.json",
+    "metrics.csv",
+    "plots",
+    "tensorboard",
+)

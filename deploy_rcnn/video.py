@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from deploy_rcnn.errors import UserError, require_file
-from deploy_rcnn.files import drafts_of
+from deploy_rcnn.files import drafts_of, writing
+from deploy_rcnn.outputs import MARK
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
 WHOLE_SHARE = 0.9  # of the frames that a file states; with a varying frame rate that number is an estimate
@@ -74,3 +75,5 @@ def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Cal
             writer.release()
         if not draft.exists() or length_and_rate(draft)[0] != count:  # OpenCV reports no error itself
             raise UserError(f"Cannot write {path}. Is the disk full?")
+        with writing(path), draft.open("ab") as file:
+            file.write(MARK)

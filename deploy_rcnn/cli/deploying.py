@@ -11,6 +11,7 @@ from deploy_rcnn.cli.options import (
     DATA_HELP,
     EXIT_STATUS,
     Device,
+    Force,
     Images,
     InputSize,
     Json,
@@ -43,6 +44,7 @@ def export(
     max_detections: Annotated[int | None, Option(metavar="K", help="The most detections an image.")] = None,
     proposals: Annotated[int | None, Option(metavar="R", help="Proposals an image for the box head.")] = None,
     nms_iou: Annotated[float | None, Option(metavar="T", help="The final NMS's IoU threshold.")] = None,
+    force: Force = False,
 ) -> None:
     """Write a checkpoint as one ONNX file."""
     with progress_bars() as progress:
@@ -57,6 +59,7 @@ def export(
             proposals=proposals,
             nms_iou=nms_iou,
             hints=hints,
+            force=force,
             progress=progress,
         )
     reports.show_export(model, path, hints)
@@ -76,6 +79,7 @@ def build(
     for_gpu: Annotated[float | None, Option(metavar="8.9", help="Build for another compute capability.")] = None,
     version_compatible: Annotated[bool, Option("--version-compatible", help="Let later TensorRTs load it.")] = False,
     lower_only: Annotated[bool, Option("--lower-only", help="Write TensorRT's input, as .onnx, for trtexec.")] = False,
+    force: Force = False,
 ) -> None:
     """Build a TensorRT engine. With a GPU, keep the fastest one that agrees."""
     with progress_bars() as progress:
@@ -91,6 +95,7 @@ def build(
             for_gpu=for_gpu,
             version_compatible=version_compatible,
             lower_only=lower_only,
+            force=force,
             progress=progress,
         )
     reports.show_build(built)
@@ -107,6 +112,7 @@ def optimize(
     images: Images = None,
     json: Json = False,
     device: Device = None,
+    force: Force = False,
 ) -> None:
     """Find the fastest model within a loss of accuracy."""
     with progress_bars() as progress:
@@ -118,6 +124,7 @@ def optimize(
             images=images,
             device=device,
             hints=hints,
+            force=force,
             progress=progress,
         )
     (reports.show_json if json else reports.show_optimized)(result)
@@ -127,12 +134,15 @@ def optimize(
 def bundle(
     hints: ImportHints,
     model: Annotated[Path, Argument(metavar="MODEL", help="A checkpoint or an ONNX file.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A folder of its own.")],
     server: Annotated[str, Option("--for", metavar="triton")] = "triton",
     name: Annotated[str, Option("--name", metavar="NAME", help="The model's name on the server.")] = "detector",
     batch: Annotated[int, Option(metavar="N", help="The most requests that share a call.")] = 8,
+    force: Force = False,
 ) -> None:
     """Write a model repository for Triton Inference Server."""
     with progress_bars() as progress:
-        result = workflows.bundle(model, output, server=server, name=name, batch=batch, hints=hints, progress=progress)
+        result = workflows.bundle(
+            model, output, server=server, name=name, batch=batch, hints=hints, force=force, progress=progress
+        )
     reports.show_bundle(result)

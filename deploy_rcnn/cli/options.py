@@ -23,6 +23,7 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="A checkpoint (ours or an
 Data = Annotated[Path, Argument(metavar="DATA", help=DATA_HELP)]
 Images = Annotated[Path | None, Option(metavar="DIR", help="Where the images are, if not with the annotations.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that deploy-rcnn did not write.")]
 Device = Annotated[str | None, Option(metavar="cpu|cuda", help="By default, a GPU if one is usable.")]
 RunPrecision = Annotated[str | None, Option(metavar="fp32|fp16|bf16", help="For a checkpoint. By default fp32.")]
 InputSize = Annotated[str | None, Option(metavar="HxW", help="Fix the input size, and scale images to fit it.")]

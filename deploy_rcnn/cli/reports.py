@@ -33,7 +33,16 @@ _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def show_json(document: Any) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(document, enc_hook=as_text) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.encode(_in_utf8(msgspec.to_builtins(document, enc_hook=str))) + b"\n")
+
+
+def _in_utf8(value: Any) -> Any:
+    """A file's name may be in any message, and need not be UTF-8."""
+    if isinstance(value, dict):
+        return {_in_utf8(key): _in_utf8(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_in_utf8, value))
+    return as_text(value) if isinstance(value, str) else value
 
 
 def _table(rows: Sequence[Sequence[object]]) -> None:
@@ -78,6 +87,8 @@ def _show_run(run: Run) -> None:
 
 def show_training(run: Run, data: Path | None, images: Path | None) -> None:
     _show_run(run)
+    if run.advice:  # which was given as a warning
+        return
     _next(
         ["eval", run.model, data or "DATA", *(["--images", images] if images else [])],
         ["predict", run.model, "IMAGES", "--draw", run.onnx.parent / "drawn"],

@@ -7,7 +7,17 @@ from typer import Argument, Exit, Option
 
 from deploy_rcnn import workflows
 from deploy_rcnn.cli import reports
-from deploy_rcnn.cli.options import EXIT_STATUS, Data, Device, Images, Json, Model, RunPrecision, with_import_options
+from deploy_rcnn.cli.options import (
+    EXIT_STATUS,
+    Data,
+    Device,
+    Force,
+    Images,
+    Json,
+    Model,
+    RunPrecision,
+    with_import_options,
+)
 from deploy_rcnn.cli.terminal import progress_bars
 from deploy_rcnn.import_hints import ImportHints
 
@@ -26,6 +36,7 @@ def predict(
     threshold: Annotated[float, Option(metavar="T", help="The lowest score to show.")] = 0.5,
     device: Device = None,
     precision: RunPrecision = None,
+    force: Force = False,
 ) -> None:
     """Find the objects in images and videos."""
     with progress_bars() as progress:
@@ -39,6 +50,7 @@ def predict(
             device=device,
             precision=precision,
             hints=hints,
+            force=force,
             progress=progress,
         )
         reports.show_predictions(found, json, written=[path for path in (output, coco) if path])
@@ -55,6 +67,7 @@ def evaluate(
     json: Json = False,
     device: Device = None,
     precision: RunPrecision = None,
+    force: Force = False,
 ) -> None:
     """Score a model on labelled images, with COCO's AP."""
     with progress_bars() as progress:
@@ -67,6 +80,7 @@ def evaluate(
             device=device,
             precision=precision,
             hints=hints,
+            force=force,
             progress=progress,
         )
     reports.show_evaluation(result, json)
@@ -84,6 +98,7 @@ def parity(
     save: Annotated[Path | None, Option(metavar="R.npz", help="Store the reference, for another machine.")] = None,
     json: Json = False,
     device: Device = None,
+    force: Force = False,
 ) -> None:
     """Check that forms of a model find the same objects."""
     with progress_bars() as progress:
@@ -97,6 +112,7 @@ def parity(
             save=save,
             device=device,
             hints=hints,
+            force=force,
             progress=progress,
         )
     (reports.show_json if json else reports.show_parity)(result)

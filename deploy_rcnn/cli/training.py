@@ -12,6 +12,7 @@ from deploy_rcnn.cli.options import (
     DATA_HELP,
     EXIT_STATUS,
     Data,
+    Force,
     Images,
     InputSize,
     Json,
@@ -36,10 +37,11 @@ def data(
     images: Images = None,
     sheet: Annotated[Path | None, Option(metavar="S.jpg", help="Draw some labelled images there.")] = None,
     json: Json = False,
+    force: Force = False,
 ) -> None:
     """List a data set's classes, splits, box sizes and problems."""
     with progress_bars() as progress:
-        summary = workflows.inspect_data(data, images=images, sheet=sheet, progress=progress)
+        summary = workflows.inspect_data(data, images=images, sheet=sheet, force=force, progress=progress)
     (reports.show_json if json else reports.show_data)(summary)
 
 
@@ -62,6 +64,7 @@ def train(
         Path | None, Option(metavar="S.yaml", help="Any settings, as in a run's settings.yaml.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace the run in --out.")] = False,
 ) -> None:
     """Train, then export, build an engine and check parity."""
     started = time.monotonic()
@@ -82,6 +85,7 @@ def train(
             settings=settings,
             resume=resume,
             hints=hints,
+            force=force,
             progress=progress,
             started=started,
         )

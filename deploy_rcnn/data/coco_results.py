@@ -12,7 +12,6 @@ from deploy_rcnn.data.dataset import Dataset, Sample
 from deploy_rcnn.data.documents import read_json
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError, require_file
-from deploy_rcnn.files import check_output
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,3 @@ def as_results(image_id: int | str, found: Detections, category_ids: Mapping[str
         for (x1, y1, x2, y2), score, label in rows
         if found.classes[label] in category_ids
     ]
-
-
-def check_results_output(path: Path) -> None:
-    """`--coco labels.json` is easily meant as an input, so only a list, as results are, may be replaced."""
-    check_output(path, ".json")
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(64).lstrip()[:1] not in (b"[", b""):
-                raise UserError(f"{path} exists, and is no results file. Give --coco another name.")

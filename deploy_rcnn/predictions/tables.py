@@ -15,6 +15,7 @@ from deploy_rcnn.data.coco_results import as_results
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.files import as_text, drafts_of, writing
+from deploy_rcnn.outputs import CSV_HEADER
 
 Write = Callable[[bytes], object]
 
@@ -93,7 +94,7 @@ def csv_file(path: Path) -> Iterator[Callable[[Prediction], None]]:
             )
             write(text.getvalue().encode())
 
-        write(b"image,frame,label,score,x1,y1,x2,y2\r\n")
+        write(CSV_HEADER + b"\r\n")
         yield add
 
 

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 class Learnt:
     metrics: Metrics
     validation: list[Sample]
+    epochs: float
 
 
 def learn(
@@ -81,7 +82,7 @@ def learn(
     assert standing.best
     with TorchBackend(load_checkpoint(folder / BEST), team.device.type) as backend:
         write_plots(folder, standing.history, standing.best, backend, validation)
-    return Learnt(standing.best, validation)
+    return Learnt(standing.best, validation, standing.history[-1].epoch)
 
 
 def _begin(

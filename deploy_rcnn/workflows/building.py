@@ -13,9 +13,10 @@ from deploy_rcnn.engine.checked_build import Built, build_engine
 from deploy_rcnn.engine.lowering import LOWERINGS, PLUGIN_FREE, lower, with_static_inputs
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, check_output, write_files
+from deploy_rcnn.files import PathLike, write_files
 from deploy_rcnn.folders import spread
 from deploy_rcnn.model_files import ENGINE, ONNX, kind_of
+from deploy_rcnn.outputs import check_output
 from deploy_rcnn.precision.gate import read_evidence
 from deploy_rcnn.precision.reduction import Reduction, check_request
 from deploy_rcnn.preprocess import upright_size
@@ -39,6 +40,7 @@ def build(
     for_gpu: float | None = None,
     version_compatible: bool = False,
     lower_only: bool = False,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Built:
     """Build an engine from an ONNX file, and check it where there is a GPU.
@@ -58,10 +60,8 @@ def build(
     source, output = Path(model), Path(output)
     if kind_of(source) != ONNX:
         raise UserError(f"{source} is not an ONNX file. `deploy-rcnn export` makes one from a checkpoint.")
-    check_output(output, ONNX if lower_only else ENGINE)
+    check_output(output, ONNX if lower_only else ENGINE, inputs=[source, data], force=force)
     check_request(precision, max_ap_drop)
-    if output.resolve() == source.resolve():
-        raise UserError(f"The lowered graph would replace {source}. Give it another name.")
     if lowering not in (None, *LOWERINGS):
         raise UserError(f"The lowering is {' or '.join(LOWERINGS)}, not '{lowering}'.")
     if lower_only and (for_gpu or version_compatible):

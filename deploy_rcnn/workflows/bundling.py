@@ -1,19 +1,29 @@
 """`bundle`."""
 
+import json
+import logging
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import msgspec
+
 from deploy_rcnn.config import MAX_BATCH
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, write_files
+from deploy_rcnn.files import PathLike, sha256, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, kind_of
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.onnx_file import read_exported
 from deploy_rcnn.serving import triton
 from deploy_rcnn.workflows.exporting import export
+
+log = logging.getLogger(__name__)
+
+CHECKSUMS = Path(".checksums.json")
 
 
 @dataclass(frozen=True)
@@ -30,9 +40,10 @@ def bundle(
     name: str = "detector",
     batch: int = 8,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Bundle:
-    """Write a model repository and its client into a new or empty folder. `batch` is the most images a call."""
+    """Write a model repository and its client into a folder of its own. `batch` is the most images a call."""
     source, folder = Path(model), Path(output)
     if server != "triton":
         raise UserError(f"A bundle is for triton, not '{server}'.")
@@ -42,8 +53,7 @@ def bundle(
         raise UserError(
             f"The server has its own TensorRT, which seldom loads another's plan. Give {source}'s ONNX file."
         )
-    if folder.is_file() or any(path.is_file() and ".partial" not in path.name for path in folder.rglob("*")):
-        raise UserError(f"{folder} is not an empty folder. Choose another.")
+    earlier = _earlier_bundle(folder, source, force)
     if kind_of(source) == ONNX:
         check_hints(hints, source)
         graph, description = read_exported(source)
@@ -51,5 +61,32 @@ def bundle(
         with TemporaryDirectory() as scratch:
             exported = export(source, Path(scratch, "model.onnx"), hints=hints, progress=progress)
             graph, description = read_exported(exported)
-    write_files({folder / path: content for path, content in triton.files_for(graph, description, name, batch).items()})
+    files = triton.files_for(graph, description, name, batch)
+    files[CHECKSUMS] = json.dumps({path.as_posix(): sha256(content) for path, content in files.items()}).encode()
+    write_files({folder / path: content for path, content in files.items()})
+    for path in earlier - set(files):  # of a model with another name, which the server would load too
+        (folder / path).unlink()
+        with suppress(OSError):
+            os.removedirs((folder / path).parent)
+    if plan := next(folder.glob("tensorrt/*/1/model.plan"), None):
+        log.warning("%s was built from the earlier bundle. Build it again.", plan)
     return Bundle(folder, triton.commands(name, description, batch))
+
+
+def _earlier_bundle(folder: Path, source: Path, force: bool) -> set[Path]:
+    """The files that an earlier bundle left there, unchanged. An edited config, or a plan, is the user's."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Name a folder.")
+    if source.resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"{source} is inside {folder}, and could be replaced. Choose another folder.")
+    checksums = {}
+    with suppress(OSError, ValueError):
+        checksums = msgspec.json.decode((folder / CHECKSUMS).read_bytes(), type=dict[str, str])
+    ours = set()
+    for path in (path for path in folder.rglob("*") if path.is_file() and ".partial" not in path.name):
+        name = path.relative_to(folder)
+        if name.as_posix() in checksums and checksums[name.as_posix()] == sha256(path.read_bytes()):
+            ours.add(name)
+        elif not force and not (checksums and name == CHECKSUMS) and "__pycache__" not in name.parts:
+            raise UserError(f"{path} is not as an earlier bundle left it. Choose an empty folder, or give --force.")
+    return ours

@@ -11,9 +11,10 @@ from deploy_rcnn.data import Dataset, NoAnnotations, find_unlabelled, read_datas
 from deploy_rcnn.data.coco_results import read_results
 from deploy_rcnn.detector import open_backend
 from deploy_rcnn.errors import UserError, require_torch
-from deploy_rcnn.files import PathLike, check_output, optional_path, write_files
+from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, FOREIGN, check_hints, kind_of
+from deploy_rcnn.outputs import check_output
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.backend import Arrays, Backend
@@ -46,6 +47,7 @@ def parity(
     save: PathLike | None = None,
     device: str | None = None,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Parity:
     """Compare each candidate with the reference.
@@ -62,6 +64,9 @@ def parity(
     paths = list(map(Path, candidates))
     is_recorded, is_saved = (first.suffix.lower() == suffix for suffix in (".json", saved.SUFFIX))
     _check_request(first, paths, data, optional_path(report), optional_path(save))
+    for output, suffix in ((report, ".html"), (save, saved.SUFFIX)):
+        if output:
+            check_output(Path(output), suffix, inputs=[first, *paths, data], force=force)
     check_hints(hints, *(paths if is_recorded or is_saved else [first, *paths]))
     origins = set()
     real_framework = is_recorded
@@ -134,9 +139,6 @@ def _check_request(
         raise UserError(f"{reference} refers to images by id, so it needs the data set that it was made for.")
     if save and kind in (".json", saved.SUFFIX):
         raise UserError(f"--save needs a model as the reference, and {reference} is none.")
-    for path, suffix in ((report, ".html"), (save, saved.SUFFIX)):
-        if path:
-            check_output(path, suffix)
 
 
 def _labels(data: Path, images: Path | None) -> Dataset | None:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deploy_rcnn.data import Sample, log_problems, read_dataset
-from deploy_rcnn.data.coco_results import Result, as_results, check_results_output
+from deploy_rcnn.data.coco_results import Result, as_results
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.detector import open_backend, warn_of_full_images
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, optional_path
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import check_hints
+from deploy_rcnn.outputs import check_output
 from deploy_rcnn.predictions import tables
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.metrics import Metrics, measure
@@ -33,6 +34,7 @@ def evaluate(
     device: str | None = None,
     precision: str | None = None,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
     """COCO AP on a split: by default the test split, else validation, else everything.
@@ -42,7 +44,7 @@ def evaluate(
     """
     check_hints(hints, Path(model))
     if coco:
-        check_results_output(Path(coco))
+        check_output(Path(coco), ".json", inputs=[model, data], force=force)
     dataset = read_dataset(Path(data), optional_path(images))
     log_problems(dataset)
     split, samples = dataset.split_to_score(split)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from deploy_rcnn.config import Size
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, check_output, write_files
+from deploy_rcnn.files import PathLike, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ONNX, check_hints, kind_of, load_model
+from deploy_rcnn.outputs import check_output
 from deploy_rcnn.precision.gate import read_evidence
 from deploy_rcnn.precision.reduction import NEEDS_DATA, Reduction, check_request
 from deploy_rcnn.progress import Progress, silent, step
@@ -36,6 +37,7 @@ def export(
     nms_iou: float | None = None,
     classes: Sequence[str] | None = None,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Path:
     """Write a checkpoint, ours or another framework's, or a live torchvision model, as one ONNX file.
@@ -49,7 +51,7 @@ def export(
     """
     output = Path(output)
     names = hints.classes if classes is None else tuple(classes)
-    check_output(output, ONNX)
+    check_output(output, ONNX, inputs=[model, data], force=force)
     check_request(precision, max_ap_drop)
     if precision == "int8" and data is None:
         raise UserError(NEEDS_DATA)
@@ -58,8 +60,8 @@ def export(
     settings = {"size": size, "max_detections": max_detections, "proposals": proposals, "nms_iou": nms_iou}
     if precision != "fp32" and isinstance(model, PathLike) and kind_of(Path(model)) == ONNX:
         check_hints(hints, Path(model))
-        if names or any(value is not None for value in settings.values()) or output.resolve() == Path(model).resolve():
-            raise UserError(f"Only the precision of {model} can be changed, and only under another name.")
+        if names or any(value is not None for value in settings.values()):
+            raise UserError(f"Only the precision of {model} can be changed.")
         graph, description = read_exported(Path(model))
         if description.precision != "fp32":
             raise UserError(f"{model} is already {description.precision}. Start from an FP32 export.")

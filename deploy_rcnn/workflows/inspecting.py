@@ -8,9 +8,9 @@ import numpy as np
 from deploy_rcnn.data import Dataset, Sample, read_dataset
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.drawing import contact_sheet, image_bytes
-from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, check_output, optional_path, write_files
+from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.folders import spread
+from deploy_rcnn.outputs import MARK, check_output, check_replaceable
 from deploy_rcnn.preprocess import decoding_problems
 from deploy_rcnn.progress import Progress, silent, tracked
 
@@ -40,22 +40,26 @@ class DataSummary:
 
 
 def inspect_data(
-    data: PathLike, *, images: PathLike | None = None, sheet: PathLike | None = None, progress: Progress = silent
+    data: PathLike,
+    *,
+    images: PathLike | None = None,
+    sheet: PathLike | None = None,
+    force: bool = False,
+    progress: Progress = silent,
 ) -> DataSummary:
     """What a data set holds, as training would see it. `sheet` is a .jpg or .png file for some labelled images."""
     if sheet:
-        check_output(Path(sheet), ".jpg", ".jpeg", ".png")
+        check_output(Path(sheet), ".jpg", ".jpeg", ".png", force=force)
     dataset = read_dataset(Path(data), optional_path(images))
     samples = dataset.samples
-    if sheet and Path(sheet).exists() and any(Path(sheet).samefile(sample.image) for sample in samples):
-        raise UserError(f"The sheet would replace the image {sheet}. Give it another name.")
+    check_replaceable([Path(sheet)] if sheet else [], (sample.image for sample in samples), force)
     faults = list(tracked(decoding_problems(x.image for x in samples), len(samples), "Decoding", progress))
     if sheet:
         shown = spread(
             [x for x, fault in zip(samples, faults, strict=True) if len(x.boxes) and not fault], SHEET_IMAGES
         )
         pictures = contact_sheet([(x.image, _as_found(x, dataset)) for x in shown], scores=False)
-        write_files({Path(sheet): image_bytes(pictures, Path(sheet))})
+        write_files({Path(sheet): image_bytes(pictures, Path(sheet)) + MARK})
     splits = {
         name: SplitSummary(len(own), sum(len(x.boxes) for x in own), sum(not len(x.boxes) for x in own))
         for name, own in dataset.splits.items()

@@ -12,9 +12,10 @@ import onnx
 from deploy_rcnn import plots
 from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, check_output, optional_path, write_files
+from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, load_model
+from deploy_rcnn.outputs import MARK, check_output, check_replaceable
 from deploy_rcnn.precision.gate import Gate, read_two_parts
 from deploy_rcnn.precision.reduction import check_request
 from deploy_rcnn.progress import Progress, silent, step
@@ -48,6 +49,7 @@ def optimize(
     images: PathLike | None = None,
     device: str | None = None,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Optimized:
     """Write the fastest form of a checkpoint that loses at most `max_ap_drop` points, and a plot of all that was tried.
@@ -58,7 +60,9 @@ def optimize(
     output = Path(output)
     is_engine = output.suffix.lower() == ENGINE
     plot = output.with_name(f"{output.name}.png")
-    check_output(output, ONNX, ENGINE)
+    source = output.with_name(f"{output.name}{ONNX}") if is_engine else output
+    check_output(output, ONNX, ENGINE, inputs=[model, data], force=force)
+    check_replaceable([plot, source], [model, data], force)
     check_request(None, max_ap_drop)
     check_hints(hints, Path(model))
     if is_engine and (device == "cpu" or not find_toolchain().gpu):
@@ -94,9 +98,8 @@ def optimize(
     winner = search.confirm(last_gate)
     trials = [trial for trial, _ in search.tried]
 
-    source = output.with_name(f"{output.name}{ONNX}") if is_engine else output
-    write_files({source: winner.SerializeToString(), plot: plots.speed_and_accuracy(trials, max_ap_drop)})
+    write_files({source: winner.SerializeToString(), plot: plots.speed_and_accuracy(trials, max_ap_drop) + MARK})
     if is_engine:
-        build(source, output, data=choosing.scored, max_ap_drop=100, progress=progress)
+        build(source, output, data=choosing.scored, max_ap_drop=100, force=force, progress=progress)
     gpu = find_toolchain().gpu if is_engine else reference.gpu
     return Optimized(output, plot, hardware_name(str(gpu) if gpu else None), str(gate), str(last_gate), trials)

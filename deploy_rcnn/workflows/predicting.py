@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from deploy_rcnn.data.coco_results import check_results_output
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.detector import check_threshold, open_backend, warn_of_full_images
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike, check_output, optional_path
+from deploy_rcnn.files import PathLike, optional_path
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import check_hints
+from deploy_rcnn.outputs import check_output
 from deploy_rcnn.predictions import drawings, tables
 from deploy_rcnn.predictions.inputs import Picture, count_pictures, find_inputs, pictures_in
 from deploy_rcnn.predictions.tables import Prediction
@@ -42,6 +42,7 @@ def stream_predictions(
     device: str | None = None,
     precision: str | None = None,
     hints: ImportHints = NO_HINTS,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Iterator[Prediction]:
     """Find the objects in image files, folders, globs and videos, in flat memory.
@@ -56,9 +57,10 @@ def stream_predictions(
     check_hints(hints, Path(model))
     check_threshold(threshold)
     table, results = optional_path(output), optional_path(coco)
-    _check_outputs(table, results)
+    _check_outputs(table, results, model, force)
     files = find_inputs([inputs] if isinstance(inputs, PathLike) else inputs)
-    drawing_paths = drawings.drawing_paths(files, Path(draw)) if draw is not None and files else {}
+    files = files if draw is None else drawings.without_drawings(files, Path(draw))
+    drawing_paths = drawings.drawing_paths(files, Path(draw), force) if draw is not None and files else {}
 
     failures: list[str] = []  # not the errors themselves, whose tracebacks hold pixels
     done = full_images = 0
@@ -89,11 +91,11 @@ def stream_predictions(
         )
 
 
-def _check_outputs(table: Path | None, results: Path | None) -> None:
+def _check_outputs(table: Path | None, results: Path | None, model: PathLike, force: bool) -> None:
     if table:
-        check_output(table, ".json", ".csv")
+        check_output(table, ".json", ".csv", inputs=[model], force=force)
     if results:
-        check_results_output(results)
+        check_output(results, ".json", inputs=[model], force=force)
     if table and results and table.resolve() == results.resolve():
         raise UserError(f"--output and --coco are both {table}.")
 

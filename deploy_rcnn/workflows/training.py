@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from deploy_rcnn.folders import spread
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import check_hints, load_model
 from deploy_rcnn.progress import Progress, silent
+from deploy_rcnn.train.folder import check_unused, claimed
 from deploy_rcnn.train.settings import PATHS, Settings, as_settings, read_settings
 from deploy_rcnn.validate.metrics import Metrics
 from deploy_rcnn.workflows.building import build
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PARITY_IMAGES = 32
+USABLE_AP50 = 0.2
+ENOUGH_EPOCHS = 30  # after as many, a low AP is not for want of time
 DEMO_IMAGES = {"train": 480, "val": 32, "test": 48}
 DEMO_EPOCHS = 6
 
@@ -45,6 +48,7 @@ class Run:
     onnx: Path
     engine: Built | None  # None where there is no TensorRT
     parity: Parity
+    advice: str | None = None  # for a model that finds too little to be used
 
     @property
     def model(self) -> Path:
@@ -65,7 +69,25 @@ def train(data: PathLike | None = None, out: PathLike = "run", *, progress: Prog
     `options` are those of `learn_only`.
     """
     learnt = learn_only(data, out, progress=progress, **options)
-    return _deploy(Path(out) / run_files.BEST, learnt.metrics, [sample.image for sample in learnt.validation], progress)
+    run = _deploy(Path(out) / run_files.BEST, learnt.metrics, [sample.image for sample in learnt.validation], progress)
+    if advice := _advice(learnt):
+        log.warning("%s", advice)
+    return replace(run, advice=advice)
+
+
+def _advice(learnt: Learnt) -> str | None:
+    if learnt.metrics.ap50 >= USABLE_AP50:
+        return None
+    reached = f"validation AP50 is {learnt.metrics.ap50:.3f} after {learnt.epochs:.1f} epochs"
+    if learnt.epochs < ENOUGH_EPOCHS:
+        return (
+            f"The model is undertrained: {reached}. Train for longer with --minutes or --epochs, or take a smaller "
+            "--model or --size. Parity says only that its forms agree."
+        )
+    return (
+        f"The model has learnt little: {reached}. See with `deploy-rcnn data --sheet` whether the labels are right, "
+        "and else try more images, a larger --size or a pretrained --model."
+    )
 
 
 def learn_only(
@@ -74,6 +96,7 @@ def learn_only(
     *,
     settings: PathLike | None = None,
     resume: bool = False,
+    force: bool = False,
     hints: ImportHints = NO_HINTS,
     progress: Progress = silent,
     started: float | None = None,
@@ -86,6 +109,7 @@ def learn_only(
     Args:
         settings: a YAML file of `options`, which those given here override.
         resume: go on with the run in `out`, under the settings that it saved.
+        force: replace the run that `out` holds.
         started: what `minutes` count from, on `time.monotonic`'s clock. By default, now.
         options: the fields of `train.settings.Settings`, such as `model`, `init`, `epochs`, `minutes` and `size`.
     """
@@ -96,11 +120,13 @@ def learn_only(
     given = given.over(read_settings(Path(settings))) if settings else given
     given.check()
     given = _resumed(folder, given) if resume else given
-    if not resume and (taken := next((folder / name for name in run_files.ALL if (folder / name).exists()), None)):
-        raise UserError(f"{taken} exists, and a run is never overwritten. Give --resume, or choose another --out.")
+    if resume and force:
+        raise UserError("--resume goes on with a run, and --force replaces it. Give one of them.")
+    if not resume and not force:
+        check_unused(folder)
     if given.data is None:
         raise UserError("Name the data to train on.")
-    init = Path(given.init) if given.init and not (folder / run_files.LAST).exists() else None
+    init = Path(given.init) if given.init and not (resume and (folder / run_files.LAST).exists()) else None
     if not resume:
         check_hints(hints, *[init] if init else [])
     dataset = read_dataset(Path(given.data), optional_path(given.images))
@@ -110,7 +136,8 @@ def learn_only(
     from deploy_rcnn.train.run import learn
 
     trained = load_model(init, hints) if init else None
-    learnt = learn(folder, dataset, given.with_whole_paths(), trained, started, progress)
+    with claimed(folder, resume, force, [Path(x) for x in (given.data, init, settings) if x]):
+        learnt = learn(folder, dataset, given.with_whole_paths(), trained, started, progress)
     if learnt is None:
         raise SystemExit(0)
     return learnt
