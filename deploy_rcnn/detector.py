@@ -1,15 +1,13 @@
-"""A path becomes a backend, and a backend a detector."""
+"""A model becomes a backend, and a backend a detector."""
 
 import logging
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import overload
 
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, kind_of, load_model
+from deploy_rcnn.model_files import ENGINE, ONNX, ModelSource, check_hints, kind_of, load_model, path_of
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
@@ -18,16 +16,16 @@ log = logging.getLogger(__name__)
 
 
 def open_backend(
-    path: Path,
+    source: ModelSource,
     device: str | None = None,
     stages: bool = False,
     hints: ImportHints = NO_HINTS,
     precision: str | None = None,
 ) -> Backend:
     """Each runtime is imported only for its own kind of file. With no `device`, a usable GPU is taken."""
-    kind = kind_of(path)
+    kind, path = kind_of(source), path_of(source)
     if kind not in (ONNX, ENGINE):
-        model = load_model(path, hints)
+        model = load_model(source, hints)
         from deploy_rcnn.model.cuda_graphs import open_model
 
         return open_model(model, device, stages, precision or "fp32")
@@ -64,7 +62,7 @@ def warn_of_full_images(images: int) -> None:
 
 
 class Detector:
-    """Finds objects with a checkpoint, an ONNX file or an engine. Threads may share one.
+    """Finds objects with a checkpoint, an ONNX file, an engine or a live torchvision model. Threads may share one.
 
         found = Detector("model.engine")("street.jpg")
         found.boxes, found.scores, found.labels, found.names
@@ -78,16 +76,16 @@ class Detector:
 
     def __init__(
         self,
-        model: PathLike,
+        model: ModelSource,
         device: str | None = None,
         threshold: float | None = None,
         hints: ImportHints = NO_HINTS,
         precision: str | None = None,
     ) -> None:
         check_threshold(threshold or 0)
-        check_hints(hints, Path(model))
+        check_hints(hints, model)
         self.threshold = threshold
-        self._backend: Backend | None = open_backend(Path(model), device, hints=hints, precision=precision)
+        self._backend: Backend | None = open_backend(model, device, hints=hints, precision=precision)
         self.classes = self._backend.description.classes
 
     @overload

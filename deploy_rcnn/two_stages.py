@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,21 +10,20 @@ from numpy.typing import ArrayLike
 from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import PathLike
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model.backend import find_device, without_tf32
 from deploy_rcnn.model.rpn import Proposals
-from deploy_rcnn.model_files import check_hints, load_model
+from deploy_rcnn.model_files import ModelSource, check_hints, load_model
 from deploy_rcnn.ops import kernels
 from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
 from deploy_rcnn.runtime.pipeline import unpack
 
 
 class _Stage:
-    def __init__(self, model: PathLike, device: str | None = None, hints: ImportHints = NO_HINTS) -> None:
-        check_hints(hints, Path(model))
+    def __init__(self, model: ModelSource, device: str | None = None, hints: ImportHints = NO_HINTS) -> None:
+        check_hints(hints, model)
         self._device = find_device(device)
-        self._model = load_model(Path(model), hints).to(self._device)
+        self._model = load_model(model, hints).to(self._device)
 
     def _features(self, source: ImageSource) -> tuple[Prepared, list[torch.Tensor], torch.Tensor]:
         image = prepare(source, self._model.description.config.resize)
