@@ -10,6 +10,7 @@ PUBLISHED = (
     "fasterrcnn_mobilenet_v3_large_320_fpn",
 )
 """The names that stand for torchvision's COCO weights, wherever a model's path can."""
+LIVE = "<live model>"  # what messages, reports and a run's settings call a model that has no file
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 from deploy_rcnn.description import METADATA_KEY
 from deploy_rcnn.errors import UserError, require_file, require_torch
 from deploy_rcnn.files import PathLike
-from deploy_rcnn.import_hints import NO_HINTS, PUBLISHED, ImportHints
+from deploy_rcnn.import_hints import LIVE, NO_HINTS, PUBLISHED, ImportHints
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,8 +38,7 @@ def is_live(model: ModelSource) -> bool:
 
 
 def path_of(model: ModelSource) -> Path:
-    """A live model has no file, and gets a name to go by in messages and reports."""
-    return Path("<live model>" if is_live(model) else model)  # type: ignore[arg-type]
+    return Path(LIVE if is_live(model) else model)  # type: ignore[arg-type]
 
 
 def kind_of(model: ModelSource) -> str:
