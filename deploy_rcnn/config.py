@@ -45,6 +45,7 @@ class Resize:
     """Scale the short side to `short_side`, unless that takes the long side past `long_side`.
 
     With `fixed`, the network's input always has that size, and images are scaled to fit it instead.
+    With `keep_size`, images are not resized, and the two sides say only how large an image an engine has room for.
     """
 
     short_side: int = 800
@@ -53,6 +54,7 @@ class Resize:
     pad_multiple: int = 32
     # All bilinear. Pillow's averages when it shrinks; torchvision's is OpenCV's on floats, to a size rounded down.
     method: Literal["pillow", "opencv", "torchvision"] = "pillow"
+    keep_size: bool = False
 
     def __post_init__(self) -> None:
         check_range("pad_multiple", self.pad_multiple, 1, 256)
@@ -70,6 +72,8 @@ class Resize:
     def resized(self, size: Size) -> Size:
         if self.fixed:
             scale = min(self.fixed[0] / size[0], self.fixed[1] / size[1])
+        elif self.keep_size:
+            return size
         else:
             scale = min(self.short_side / min(size), self.long_side / max(size))
         nudge = 0 if self.method == "torchvision" and not self.fixed else 0.5
@@ -90,7 +94,8 @@ class Resize:
             return min(length, max(64, 32 * round(length * scale / 32)))
 
         fixed = (side(self.fixed[0]), side(self.fixed[1])) if self.fixed else None
-        return replace(self, short_side=side(self.short_side), long_side=side(self.long_side), fixed=fixed)
+        short, long = side(self.short_side), side(self.long_side)
+        return replace(self, short_side=short, long_side=long, fixed=fixed, keep_size=False)
 
     def usual_input_size(self, sizes: Iterable[Size]) -> Size:
         return statistics.mode(map(self.input_size, sizes))
@@ -111,6 +116,7 @@ class ResNetLayout:
     group_width: int = 64
     stride_in_1x1: bool = False  # as in Caffe's; later ones stride in the 3x3
     dilated: bool = False  # the last stage dilates by 2 instead of striding (DC5)
+    output_stride: Literal[8, 16, 32] = 32  # stages that would pass it dilate, as torchvision's do under a pyramid
 
     def __post_init__(self) -> None:
         check_range("A ResNet's blocks, groups and group width", (self.blocks, self.groups, self.group_width), 1, 256)

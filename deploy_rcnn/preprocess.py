@@ -115,6 +115,11 @@ def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = (
     input_size = resize.input_size(original)
     if input_sizes:
         holding = [size for size in input_sizes if size[0] >= height and size[1] >= width]
+        if not holding:  # only a model that does not resize can be given too much
+            raise UserError(
+                f"This model does not resize, and an image of {height}x{width} is too large for its engine. "
+                "Build it with a range of sizes that holds the image, as in --size 480x640-{}x{}.".format(*input_size)
+            )
         input_size = min(holding, key=lambda size: size[0] * size[1])
     return Prepared(
         _resample(image, (width, height), resize.method),

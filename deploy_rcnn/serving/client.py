@@ -32,6 +32,8 @@ def resized(image: Image.Image, rule: dict[str, Any]) -> np.ndarray:
     """As the model was trained to see it."""
     if rule["fixed"]:
         scale = min(rule["fixed"][0] / image.height, rule["fixed"][1] / image.width)
+    elif rule["keep_size"]:
+        scale = 1
     else:
         scale = min(rule["short_side"] / min(image.size), rule["long_side"] / max(image.size))
     nudge = 0 if rule["method"] == "torchvision" and not rule["fixed"] else 0.5

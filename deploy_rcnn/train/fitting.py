@@ -60,7 +60,9 @@ def fit(given: Settings, preset: Preset, training: Sequence[Sample], machine: Ma
 def resize_of(settings: Settings, config: ModelConfig) -> Resize:
     assert settings.short_side and settings.long_side
     sides = {"short_side": settings.short_side, "long_side": settings.long_side}
-    return replace(config.resize, **sides, fixed=settings.size or config.resize.fixed, method="pillow")
+    own = config.resize
+    keep_size = own.keep_size and (own.short_side, own.long_side) == (settings.short_side, settings.long_side)
+    return replace(own, **sides, fixed=settings.size or own.fixed, method="pillow", keep_size=keep_size)
 
 
 def config_of(settings: Settings, config: ModelConfig) -> ModelConfig:

@@ -11,7 +11,7 @@ import yaml
 from deploy_rcnn.config import MAX_BATCH, Size
 from deploy_rcnn.description import FORMAT_VERSION, require_known_version
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.import_hints import PUBLISHED
+from deploy_rcnn.import_hints import LIVE, PUBLISHED
 from deploy_rcnn.presets import find_preset
 from deploy_rcnn.text_files import read_yaml
 
@@ -64,7 +64,7 @@ class Settings:
 
     def with_whole_paths(self) -> "Settings":
         """So that the saved file means the same from any folder."""
-        paths = {name: value for name, value in self.given().items() if name in PATHS and value not in PUBLISHED}
+        paths = {name: x for name, x in self.given().items() if name in PATHS and x not in (*PUBLISHED, LIVE)}
         return replace(self, **{name: str(Path(value).absolute()) for name, value in paths.items()})  # type: ignore[arg-type]
 
     def check(self) -> None:

@@ -14,7 +14,7 @@ from deploy_rcnn.detector import check_threshold, open_backend, warn_of_full_ima
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, optional_path
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import check_hints
+from deploy_rcnn.model_files import ModelSource, check_hints
 from deploy_rcnn.outputs import check_output
 from deploy_rcnn.predictions import drawings, tables
 from deploy_rcnn.predictions.inputs import Picture, count_pictures, find_inputs, pictures_in
@@ -26,13 +26,13 @@ from deploy_rcnn.runtime.pipeline import try_to_detect
 log = logging.getLogger(__name__)
 
 
-def predict(model: PathLike, inputs: PathLike | Sequence[PathLike], **options: Any) -> list[Prediction]:
+def predict(model: ModelSource, inputs: PathLike | Sequence[PathLike], **options: Any) -> list[Prediction]:
     """`stream_predictions`, all at once."""
     return list(stream_predictions(model, inputs, **options))
 
 
 def stream_predictions(
-    model: PathLike,
+    model: ModelSource,
     inputs: PathLike | Sequence[PathLike],
     *,
     threshold: float = 0.5,
@@ -54,7 +54,7 @@ def stream_predictions(
         coco: a .json file for COCO results, which are not cut at `threshold`.
         draw: a folder for each image or video with its boxes.
     """
-    check_hints(hints, Path(model))
+    check_hints(hints, model)
     check_threshold(threshold)
     table, results = optional_path(output), optional_path(coco)
     _check_outputs(table, results, model, force)
@@ -65,7 +65,7 @@ def stream_predictions(
     failures: list[str] = []  # not the errors themselves, whose tracebacks hold pixels
     done = full_images = 0
     with (
-        open_backend(Path(model), device, hints=hints, precision=precision) as backend,
+        open_backend(model, device, hints=hints, precision=precision) as backend,
         _tables(table, results, files, backend.description) as add_rows,
         drawings.drawn(drawing_paths) as add_drawing,
     ):
@@ -91,7 +91,7 @@ def stream_predictions(
         )
 
 
-def _check_outputs(table: Path | None, results: Path | None, model: PathLike, force: bool) -> None:
+def _check_outputs(table: Path | None, results: Path | None, model: ModelSource, force: bool) -> None:
     if table:
         check_output(table, ".json", ".csv", inputs=[model], force=force)
     if results:
