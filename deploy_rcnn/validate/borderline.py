@@ -18,21 +18,27 @@ from rcnn_plugins import MAX_LOG_SCALE
 IOU_TOLERANCE = 1e-4
 
 
-def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]) -> bool:
-    """Whether `found` is a possible result of the one image whose `stages` are given."""
-    boxes, scores, labels = _candidates(stages, config, image_size)
+def could_follow(
+    found: Detections, stages: Arrays, config: ModelConfig, image_size: tuple[int, ...], only_ties: bool = False
+) -> bool:
+    """Whether `found` is a possible result of the one image whose `stages` are given.
+
+    With `only_ties`, equal scores may come in any order, and the thresholds of score and IoU hold exactly.
+    """
+    score_slack, iou_slack = (0, 0) if only_ties else (SCORE_TOLERANCE, IOU_TOLERANCE)
+    boxes, scores, labels = _candidates(stages, config, image_size, config.score_threshold - score_slack)
     same_class = found.labels[:, None] == labels
     lead = found.scores[:, None] - scores
     itself = same_class & (distances(found.boxes, boxes) <= BOX_TOLERANCE) & (np.abs(lead) <= SCORE_TOLERANCE)
-    beats = same_class & (_iou(found.boxes, boxes) >= config.nms_iou - IOU_TOLERANCE) & (lead >= -SCORE_TOLERANCE)
+    beats = same_class & (_iou(found.boxes, boxes) >= config.nms_iou - iou_slack) & (lead >= -SCORE_TOLERANCE)
     small = (boxes[:, 2:] - boxes[:, :2]).min(1) < config.min_detection_size + BOX_TOLERANCE
     lowest = found.scores.min(initial=1)
     rows_taken = len(found)
     if config.size_filter_last:
         rows_taken += (small & (scores >= lowest - SCORE_TOLERANCE)).sum()
-    cut = lowest if rows_taken >= config.max_detections else config.score_threshold
-    may_miss = (scores <= cut + SCORE_TOLERANCE) | small
-    clash = (found.labels[:, None] == found.labels) & (_iou(found.boxes, found.boxes) > config.nms_iou + IOU_TOLERANCE)
+    cut = lowest + SCORE_TOLERANCE if rows_taken >= config.max_detections else config.score_threshold + score_slack
+    may_miss = (scores <= cut) | small
+    clash = (found.labels[:, None] == found.labels) & (_iou(found.boxes, found.boxes) > config.nms_iou + iou_slack)
     return bool(
         len(found) <= config.max_detections
         and itself.any(1).all()  # nothing is made up
@@ -41,11 +47,13 @@ def could_follow(found: Detections, stages: Arrays, config: ModelConfig, image_s
     )
 
 
-def _candidates(stages: Arrays, config: ModelConfig, image_size: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def _candidates(
+    stages: Arrays, config: ModelConfig, image_size: tuple[int, ...], lowest: float
+) -> tuple[np.ndarray, ...]:
     """Boxes, scores and labels before the final NMS. They are worked out here anew, to depend on neither side."""
     count = stages[contract.PROPOSAL_COUNT].item()
     scores = class_scores(stages[contract.CLASS_LOGITS][0, :count].astype(float))
-    rows, labels = (scores > config.score_threshold - SCORE_TOLERANCE).nonzero()
+    rows, labels = (scores > lowest).nonzero()
     proposals = stages[contract.PROPOSALS][0, rows]
     deltas = stages[contract.BOX_DELTAS][0, rows, labels]
     deltas = deltas / config.delta_weights

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from deploy_rcnn.validate.causes import EXPLANATIONS
+from deploy_rcnn.validate.close_calls import Excuse
 from deploy_rcnn.validate.diagnosis import Diagnosis
 from deploy_rcnn.validate.matching import Match
 from deploy_rcnn.validate.stages import StageError
@@ -32,10 +33,13 @@ class Comparison:
     cause: str | None = None  # the likely one
     stages: list[StageError] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two differ
+    tied: int = 0  # detections that differ only by the order in which equal scores were taken
 
-    def add(self, result: Match, borderline: bool) -> None:
+    def add(self, result: Match, excuse: Excuse | None) -> None:
         self.agreeing += result.agreeing
-        if borderline:
+        if excuse == "tie":
+            self.tied += result.differing
+        elif excuse:
             self.borderline += result.differing
         else:
             self.differing += result.differing
@@ -44,13 +48,13 @@ class Comparison:
 
     def decide(self) -> None:
         allowed = TOLERANCES[self.precision]
-        total = self.agreeing + self.borderline + self.differing
+        total = self.agreeing + self.tied + self.borderline + self.differing
         if self.precision == "fp32":
             failed = self.differing > 0 or self.borderline > max(1, BORDERLINE_SHARE * total)
         else:
             excused = max(allowed.unpaired * total, ALWAYS_UNPAIRED) if self.agreeing else 0
             failed = self.differing > excused or self.box_error > allowed.box or self.score_error > allowed.score
-        self.verdict = "fail" if failed else "pass" if self.agreeing else "inconclusive"
+        self.verdict = "fail" if failed else "pass" if self.agreeing or self.tied else "inconclusive"
 
     def take(self, diagnosis: Diagnosis, image: str) -> None:
         self.image = image
@@ -63,7 +67,7 @@ class Comparison:
     @property
     def summary(self) -> str:
         if self.verdict == "inconclusive":
-            return f"Neither model clearly finds anything in {self.images} images. Give --data with objects in it."
+            return self._why_inconclusive()
         sentences = [self._counts()]
         if self.stage:
             sizes = (f" by {x.error:.2g} ({x.tolerance:.2g} is allowed)" for x in self.stages if x.stage == self.stage)
@@ -75,8 +79,18 @@ class Comparison:
             sentences.append(f"Their settings differ: {'; '.join(self.settings)}.")
         return " ".join(sentences)
 
+    def _why_inconclusive(self) -> str:
+        if self.borderline:
+            return f"The one detection in {self.images} images is borderline. Give --data with more objects in it."
+        margin = TOLERANCES[self.precision].margin
+        what = f"has a score {margin} above its cut, as {self.precision} needs," if margin else "finds anything"
+        return (
+            f"Neither model {what} in {self.images} images. "
+            "Give --data with objects in it; if it has some, the model needs more training."
+        )
+
     def _counts(self) -> str:
-        total = self.agreeing + self.borderline + self.differing
+        total = self.agreeing + self.tied + self.borderline + self.differing
         allowed = TOLERANCES[self.precision]
         if self.precision != "fp32":
             return (
@@ -88,6 +102,7 @@ class Comparison:
             return f"{self.differing} of {total} detections on {self.images} images differ."
         if self.verdict == "fail":
             return f"{self.borderline} of {total} detections are borderline, and only {BORDERLINE_SHARE:.0%} may be."
-        excused = f" ({self.borderline} more borderline)" if self.borderline else ""
+        more = {"borderline": self.borderline, "where scores tie": self.tied}
+        excused = "".join(f" ({count} more {kind})" for kind, count in more.items() if count)
         errors = f"{self.box_error:.2g} px and {self.score_error:.2g} in score"
         return f"{self.agreeing} detections on {self.images} images agree to {errors}{excused}."

@@ -11,15 +11,13 @@ import numpy as np
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.preprocess import ImageSource, Prepared
+from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent, step, tracked
-from deploy_rcnn.runtime.pipeline import infer
-from deploy_rcnn.validate.borderline import could_follow
+from deploy_rcnn.validate.close_calls import find_excuse
 from deploy_rcnn.validate.comparison import Comparison
 from deploy_rcnn.validate.contenders import Case, Contender, rules_differ, shared_cases
 from deploy_rcnn.validate.diagnosis import Diagnosis, diagnose
 from deploy_rcnn.validate.matching import in_classes, match, match_loosely
-from deploy_rcnn.validate.stages import compare_stages
 from deploy_rcnn.validate.tolerances import TOLERANCES, coarser
 
 log = logging.getLogger(__name__)
@@ -80,9 +78,9 @@ def compare_cases(
             matched = match(first, second)
             # After one fault, the verdict needs no more evidence.
             in_doubt = matched.differing and not result.differing and not case.candidates_own
-            borderline = bool(in_doubt) and _is_close_call(reference, candidate, case.image, (first, second))
-            result.add(matched, borderline)
-            outcome = Outcome(case, first, second, 0 if borderline else matched.differing, matched.box_error)
+            excuse = find_excuse(reference, candidate, case.image, (first, second)) if in_doubt else None
+            result.add(matched, excuse)
+            outcome = Outcome(case, first, second, 0 if excuse else matched.differing, matched.box_error)
         else:
             cuts = (found.scores[-1] if found.full else expected.config.score_threshold for found in (first, second))
             loose = match_loosely(first, second, LOOSELY_NEAR, max(cuts) + TOLERANCES[precision].margin)
@@ -126,26 +124,6 @@ def _look_into(
             if read_stages:
                 raise
             log.warning("The stages cannot be read. %s", error)
-
-
-def _is_close_call(
-    reference: Contender, candidate: Contender, image: Prepared, found: tuple[Detections, Detections]
-) -> bool:
-    config = reference.backend().description.config
-    size = image.pixels.shape[:2]
-    try:
-        first = infer(reference.backend(stages=True), [image])
-        if all(could_follow(side, first, config, size) for side in found):
-            return True
-        second = infer(candidate.backend(stages=True), [image])
-    except UserError as error:
-        log.warning("The stages cannot be read. %s", error)
-        return False
-    # Or the close call was among the proposals.
-    errors = compare_stages(first, second, config)
-    sides = zip(found, (first, second), strict=True)
-    flipped = any(error.error for error in errors if error.stage == "proposals")
-    return flipped and all(x.agrees for x in errors) and all(could_follow(x, own, config, size) for x, own in sides)
 
 
 def _differences(first: Description, second: Description) -> list[str]:

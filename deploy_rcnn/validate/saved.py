@@ -4,6 +4,7 @@ The file is a NumPy archive. It holds the resized pixels, so the two machines' i
 """
 
 import io
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -80,7 +81,8 @@ def save_reference(
                     outputs[contract.BOX_DELTAS][scores < description.config.score_threshold / 2] = 0
                 arrays |= {_entry(key, size, name): outputs[name] for name in KEPT}
             arrays[key] = pixels
-            listed.append(_Image(case.name, key, case.image.original_size, holding))
+            label = os.fsencode(case.name).decode(errors="backslashreplace")  # JSON is UTF-8; a file's name may not be
+            listed.append(_Image(label, key, case.image.original_size, holding))
     index = np.frombuffer(msgspec.json.encode(_Index(description, listed)), np.uint8)
     buffer = io.BytesIO()
     np.savez_compressed(buffer, index=index, **arrays)  # type: ignore[arg-type]
