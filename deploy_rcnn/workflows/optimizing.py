@@ -14,7 +14,7 @@ from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, load_model
+from deploy_rcnn.model_files import ENGINE, ONNX, ModelSource, check_hints, load_model
 from deploy_rcnn.outputs import MARK, check_output, check_replaceable
 from deploy_rcnn.precision.gate import Gate, read_two_parts
 from deploy_rcnn.precision.reduction import check_request
@@ -41,7 +41,7 @@ class Optimized:
 
 
 def optimize(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike,
     *,
     data: PathLike,
@@ -64,10 +64,10 @@ def optimize(
     check_output(output, ONNX, ENGINE, inputs=[model, data], force=force)
     check_replaceable([plot, source], [model, data], force)
     check_request(None, max_ap_drop)
-    check_hints(hints, Path(model))
+    check_hints(hints, model)
     if is_engine and (device == "cpu" or not find_toolchain().gpu):
         raise UserError("Timing engines needs a GPU. Name an .onnx file to optimize for this machine's CPU.")
-    loaded = load_model(Path(model), hints)
+    loaded = load_model(model, hints)
     choosing, confirming = read_two_parts(Path(data), loaded.description.classes, optional_path(images))
     from deploy_rcnn.search.structure import leaner_models, resizable
 

@@ -21,6 +21,7 @@ def eager(model):
     change_weight(model, "rpn.objectness.bias", np.ones_like)
     change_weight(model, "logits.weight", np.zeros_like)
     change_weight(model, "logits.bias", lambda _: np.float32([2, 0, -3, 0]))
+    change_weight(model, "box_head.deltas.bias", lambda _: np.float32([0, 0, 4, 4] * 3))  # so that the boxes overlap
 
 
 def rounded_otherwise(tensor, source, by_class):
