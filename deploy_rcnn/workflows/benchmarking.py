@@ -15,7 +15,7 @@ from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike
 from deploy_rcnn.folders import find_images, spread
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import CHECKPOINT, ENGINE, FOREIGN, check_hints, kind_of
+from deploy_rcnn.model_files import CHECKPOINT, ENGINE, FOREIGN, ModelSource, check_hints, kind_of, path_of
 from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.validate.benchmark import Timing, benchmark
@@ -31,7 +31,7 @@ class Benchmark:
 
 
 def bench(
-    *models: PathLike,
+    *models: ModelSource,
     data: PathLike | None = None,
     batch: int | None = None,
     seconds: float = 3.0,
@@ -48,18 +48,18 @@ def bench(
         device: for checkpoints and ONNX files.
         precision: for checkpoints. ONNX files and engines have their own.
     """
-    paths = list(map(Path, models))
-    kinds = list(map(kind_of, paths))
-    check_hints(hints, *paths)
-    if not (paths and 0 < seconds < math.inf and (batch is None or 1 <= batch <= MAX_BATCH)):
+    kinds = list(map(kind_of, models))
+    check_hints(hints, *models)
+    if not (models and 0 < seconds < math.inf and (batch is None or 1 <= batch <= MAX_BATCH)):
         raise UserError(f"bench takes at least one model, --seconds above 0, and a --batch from 1 to {MAX_BATCH}.")
     checkpoints = [kind in (CHECKPOINT, FOREIGN) for kind in kinds]
     images = [] if data is None else _of_one_size(find_unlabelled(Path(data)))
     results = []
     with TemporaryDirectory() as folder:
-        for path, kind, is_checkpoint in zip(paths, kinds, checkpoints, strict=True):
+        for model, kind, is_checkpoint in zip(models, kinds, checkpoints, strict=True):
+            path = path_of(model)
             own = precision if is_checkpoint or not any(checkpoints) else None
-            with open_backend(path, None if kind == ENGINE else device, hints=hints, precision=own) as backend:
+            with open_backend(model, None if kind == ENGINE else device, hints=hints, precision=own) as backend:
                 if kind != ENGINE:
                     backend.batch_size = batch or 1
                 elif batch not in (None, backend.batch_size):

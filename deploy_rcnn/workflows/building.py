@@ -15,7 +15,7 @@ from deploy_rcnn.engine.toolchain import find_toolchain
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, write_files
 from deploy_rcnn.folders import spread
-from deploy_rcnn.model_files import ENGINE, ONNX, kind_of
+from deploy_rcnn.model_files import ENGINE, ONNX, kind_of, path_of
 from deploy_rcnn.outputs import check_output
 from deploy_rcnn.precision.gate import read_evidence
 from deploy_rcnn.precision.reduction import Reduction, check_request
@@ -57,8 +57,8 @@ def build(
         version_compatible: let later releases of the same major version of TensorRT load it.
         lower_only: write the ONNX graph that TensorRT would be given, plugin-free unless `lowering` says otherwise.
     """
-    source, output = Path(model), Path(output)
-    if kind_of(source) != ONNX:
+    source, output = path_of(model), Path(output)
+    if kind_of(model) != ONNX:
         raise UserError(f"{source} is not an ONNX file. `deploy-rcnn export` makes one from a checkpoint.")
     check_output(output, ONNX if lower_only else ENGINE, inputs=[source, data], force=force)
     check_request(precision, max_ap_drop)

@@ -15,7 +15,7 @@ from deploy_rcnn.config import MAX_BATCH
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, sha256, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import ENGINE, ONNX, check_hints, kind_of
+from deploy_rcnn.model_files import ENGINE, ONNX, ModelSource, check_hints, kind_of, path_of
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.onnx_file import read_exported
 from deploy_rcnn.serving import triton
@@ -33,7 +33,7 @@ class Bundle:
 
 
 def bundle(
-    model: PathLike,
+    model: ModelSource,
     output: PathLike,
     *,
     server: str = "triton",
@@ -44,22 +44,22 @@ def bundle(
     progress: Progress = silent,
 ) -> Bundle:
     """Write a model repository and its client into a folder of its own. `batch` is the most images a call."""
-    source, folder = Path(model), Path(output)
+    source, folder = path_of(model), Path(output)
     if server != "triton":
         raise UserError(f"A bundle is for triton, not '{server}'.")
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII) or not 1 <= batch <= MAX_BATCH:
         raise UserError(f"--name takes letters, digits, _, . and -, and --batch a number from 1 to {MAX_BATCH}.")
-    if kind_of(source) == ENGINE:
+    if kind_of(model) == ENGINE:
         raise UserError(
             f"The server has its own TensorRT, which seldom loads another's plan. Give {source}'s ONNX file."
         )
     earlier = _earlier_bundle(folder, source, force)
-    if kind_of(source) == ONNX:
+    if kind_of(model) == ONNX:
         check_hints(hints, source)
         graph, description = read_exported(source)
     else:
         with TemporaryDirectory() as scratch:
-            exported = export(source, Path(scratch, "model.onnx"), hints=hints, progress=progress)
+            exported = export(model, Path(scratch, "model.onnx"), hints=hints, progress=progress)
             graph, description = read_exported(exported)
     files = triton.files_for(graph, description, name, batch)
     files[CHECKSUMS] = json.dumps({path.as_posix(): sha256(content) for path, content in files.items()}).encode()

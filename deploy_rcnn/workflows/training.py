@@ -17,8 +17,8 @@ from deploy_rcnn.engine.toolchain import NoTensorRT
 from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path
 from deploy_rcnn.folders import spread
-from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import check_hints, load_model
+from deploy_rcnn.import_hints import LIVE, NO_HINTS, ImportHints
+from deploy_rcnn.model_files import check_hints, is_live, load_model
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.train.folder import check_unused, claimed
 from deploy_rcnn.train.settings import PATHS, Settings, as_settings, read_settings
@@ -115,6 +115,9 @@ def learn_only(
     """
     started = started or time.monotonic()
     folder = Path(out)
+    live = None
+    if options.get("init") is not None and is_live(options["init"]):
+        live, options["init"] = options["init"], LIVE
     paths = {name: Path(x) for name, x in {"data": data, **options}.items() if name in PATHS and x is not None}
     given = as_settings(options | paths)
     given = given.over(read_settings(Path(settings))) if settings else given
@@ -128,14 +131,14 @@ def learn_only(
         raise UserError("Name the data to train on.")
     init = Path(given.init) if given.init and not (resume and (folder / run_files.LAST).exists()) else None
     if not resume:
-        check_hints(hints, *[init] if init else [])
+        check_hints(hints, *[live or init] if init else [])
     dataset = read_dataset(Path(given.data), optional_path(given.images))
     log_problems(dataset)
 
     require_torch("Training")
     from deploy_rcnn.train.run import learn
 
-    trained = load_model(init, hints) if init else None
+    trained = load_model(live or init, hints) if init else None
     with claimed(folder, resume, force, [Path(x) for x in (given.data, init, settings) if x]):
         learnt = learn(folder, dataset, given.with_whole_paths(), trained, started, progress)
     if learnt is None:
