@@ -22,13 +22,21 @@ def read_limited(path: Path, limit: int) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def not_utf8(path: Path, error: UnicodeError) -> UserError:
+    line = error.object.count(b"\n", 0, error.start) + 1 if isinstance(error, UnicodeDecodeError) else 1
+    return UserError(f"{path} is in another encoding than expected, first on line {line}. Save it as UTF-8.")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    try:
+        return read_limited(path, limit).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise not_utf8(path, error) from error
+
+
 def read_lines(path: Path) -> list[str]:
     """Those that are not blank, stripped."""
-    try:
-        text = read_limited(path, MAX_TEXT_BYTES).decode("utf-8-sig")
-    except UnicodeError as error:
-        raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    return list(filter(None, map(str.strip, text.splitlines())))
+    return list(filter(None, map(str.strip, read_text(path).splitlines())))
 
 
 def read_yaml(path: Path, loader: Any = None) -> Any:
@@ -37,6 +45,8 @@ def read_yaml(path: Path, loader: Any = None) -> Any:
 
     try:
         tree = yaml.load(read_limited(path, MAX_CONFIG_BYTES), loader or yaml.BaseLoader)
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{path} is not readable YAML: {error.reason}. Save it as UTF-8.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not readable YAML: {' '.join(str(error).split())}") from error
     require_few_values(tree, path)

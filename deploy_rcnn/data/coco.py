@@ -1,15 +1,16 @@
-"""COCO: one JSON file a split."""
+"""COCO: a JSON file, or several, for each split."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from deploy_rcnn.data import outlines
 from deploy_rcnn.data.documents import Documents, checked
 from deploy_rcnn.data.image_index import ImageIndex
-from deploy_rcnn.data.records import Annotations, Label
+from deploy_rcnn.data.records import Annotations, Label, Record
 from deploy_rcnn.errors import UserError
 
 
@@ -27,6 +28,7 @@ class _Annotation(msgspec.Struct):
     outline: tuple[list[float], ...] = ()  # the polygons, kept only where there is no box
     iscrowd: bool | float | None = None
     area: float | None = None
+    attributes: Any = None  # CVAT's
 
 
 class _Category(msgspec.Struct):
@@ -43,23 +45,37 @@ class _Document(msgspec.Struct):
 
 def read_coco(files: Documents) -> Annotations | None:
     """The classes of several files are joined by name."""
-    documents: dict[str, tuple[Path, _Document]] = {}
+    documents: list[tuple[str, Path, _Document]] = []
     for file, content in list(files.json.items()):
         if isinstance(content, dict) and "images" in content and {"annotations", "categories"} & set(content):
-            if (split := files.split_of(file, by_own_name=True)) in documents:
-                raise UserError(f"{documents[split][0]} and {file} are both COCO files for one split. Give only one.")
-            documents[split] = file, checked(files.json.pop(file), _Document, file, "COCO")
+            split = files.split_of(file, by_own_name=True)
+            documents.append((split, file, checked(files.json.pop(file), _Document, file, "COCO")))
             content.clear()
     if not documents:
         return None
     found = Annotations()
-    for split in sorted(documents, key=lambda split: (split != "train", split)):
-        file, document = documents[split]
+    documents.sort(key=lambda x: (x[0] != "train", x[0], not _is_instances(x[1])))
+    for split, file, document in documents:
         for category in _classes(document):
             found.categories.setdefault(category.name.strip(), category.id)
         _add_records(found, file, document, split, files.images)
-        found.split_ids[split] = {category.name.strip(): category.id for category in document.categories}
+        found.split_ids[split] = {x.name.strip(): x.id for x in document.categories} | found.split_ids.get(split, {})
+    _refuse_two_versions(found.records)
     return found
+
+
+def _is_instances(file: Path) -> bool:
+    return file.name.startswith("instances")
+
+
+def _refuse_two_versions(records: list[Record]) -> None:
+    """Of two files that label the same images of a split, nothing tells which is the later."""
+    seen: dict[Hashable, Record] = {}
+    for record in records:
+        first = seen.setdefault((record.image, record.split, record.match and record.match.fit), record)
+        rivals = first.source != record.source and _is_instances(first.source) == _is_instances(record.source)
+        if rivals and first.labels != record.labels:
+            raise UserError(f"{first.source} and {record.source} both label {record.image}. Give only one.")
 
 
 def _classes(document: _Document) -> list[_Category]:
@@ -94,7 +110,8 @@ def _add_records(found: Annotations, file: Path, document: _Document, split: str
 def _box(item: _Annotation, file: Path) -> tuple[float, ...]:
     if item.bbox and len(item.bbox) == 4:
         x, y, width, height = item.bbox
-        return x, y, x + width, y + height
+        degrees = item.attributes.get("rotation") if isinstance(item.attributes, dict) else None
+        return outlines.turned((x, y, x + width, y + height), degrees if isinstance(degrees, int | float) else 0)
     if not item.bbox and any(item.outline) and not any(len(polygon) % 2 for polygon in item.outline):
         return outlines.around(point for polygon in item.outline for point in outlines.paired(polygon))
     raise UserError(

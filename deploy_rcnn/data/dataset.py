@@ -27,14 +27,19 @@ class Dataset:
     path: Path
     classes: tuple[str, ...]
     category_ids: tuple[int, ...]
-    splits: dict[str, list[Sample]]
+    splits: dict[str, list[Sample]]  # in the order train, val, test; no image is in two
     problems: list[str]
     format: str = ""
     split_ids: dict[str, dict[str, int]] = field(default_factory=dict)  # each COCO file's own id for each class name
 
     @property
     def samples(self) -> list[Sample]:
-        return list({sample.image: sample for samples in self.splits.values() for sample in samples}.values())
+        return [sample for samples in self.splits.values() for sample in samples]
+
+    @property
+    def for_training(self) -> list[Sample]:
+        """With no training split, the first that there is: a file's name may happen to say val or test."""
+        return next(iter(self.splits.values()))
 
     def split_to_score(self, name: str | None) -> tuple[str, list[Sample]]:
         """The split asked for; or else test, validation or everything, whichever first has labels."""

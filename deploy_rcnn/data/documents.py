@@ -1,6 +1,7 @@
 """The files of a data set, each parsed once for all the readers."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,13 @@ import msgspec
 from defusedxml import DefusedXmlException, ElementTree
 
 from deploy_rcnn.data.image_index import ImageIndex
-from deploy_rcnn.data.splits import split_named_in
+from deploy_rcnn.data.splits import UNSPLIT, Folder, folder_splits, split_named_in
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.text_files import MAX_JSON_BYTES, MAX_XML_BYTES, read_limited
+from deploy_rcnn.text_files import MAX_JSON_BYTES, MAX_XML_BYTES, not_utf8, read_limited
+
+# COCO's files for other tasks, which repeat the images of the `instances` files beside them.
+_OTHER_TASKS = ("captions", "image_info", "panoptic", "person_keypoints", "stuff")
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']([\w.-]+)")
 
 
 class Documents:
@@ -25,15 +30,26 @@ class Documents:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]
 
     def split_of(self, file: Path, by_own_name: bool = False) -> str:
-        """By the names of its folders, the nearest first. An image's own name says nothing."""
-        folders = file.relative_to(self.root).parent.parts[::-1] if file.is_relative_to(self.root) else ()
-        return split_named_in(file.stem if by_own_name else "", *folders)
+        """By the names of its folders. A file that is named after its image says nothing by its own name."""
+        if by_own_name and (split := split_named_in(file.stem)) != UNSPLIT:
+            return split
+        return self._splits[file.parent]
+
+    @cached_property
+    def _splits(self) -> dict[Path, str]:
+        inner: dict[Path, Folder] = {
+            folder: folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
+            for folder in {file.parent for file in self.files}
+        }
+        splits = folder_splits(inner.values())
+        return {folder: splits[parts] for folder, parts in inner.items()}
 
     @cached_property
     def json(self) -> dict[Path, Any]:
         files = self.named(".json")
-        instances = [file for file in files if file.name.startswith("instances")]  # and not COCO's captions
-        return {file: read_json(file) for file in instances or files}
+        if any(file.name.startswith("instances") for file in files):
+            files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
+        return {file: read_json(file) for file in files}
 
     @cached_property
     def xml(self) -> dict[Path, Element]:
@@ -46,12 +62,16 @@ def _lighter(item: dict[str, Any]) -> dict[str, Any]:
     outline = item.pop("segmentation", None)
     if outline and not item.get("bbox") and isinstance(outline, list):
         item["outline"] = outline
+    if outline:  # its box is already upright, whatever `rotation` CVAT gives
+        item.pop("attributes", None)
     return item
 
 
 def read_json(file: Path) -> Any:
     try:
         return json.loads(read_limited(file, MAX_JSON_BYTES), object_hook=_lighter)
+    except UnicodeError as error:
+        raise not_utf8(file, error) from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not readable JSON: {error}. Mend or remove it.") from error
 
@@ -64,9 +84,13 @@ def checked(content: Any, kind: Any, file: Path, format_name: str) -> Any:
 
 
 def _read_xml(file: Path) -> Element:
+    content = read_limited(file, MAX_XML_BYTES)
+    declared = _DECLARED_ENCODING.match(content)  # the parser itself knows no multi-byte encoding but Unicode's
     try:
-        return ElementTree.fromstring(read_limited(file, MAX_XML_BYTES))
+        return ElementTree.fromstring(content.decode(declared[1].decode()) if declared else content)
+    except UnicodeError as error:
+        raise not_utf8(file, error) from error
     except DefusedXmlException as error:
         raise UserError(f"{file} declares an XML entity, and those are never expanded.") from error
     except (ParseError, ValueError, LookupError) as error:
-        raise UserError(f"{file} is not readable XML: {error}. Mend or remove it.") from error
+        raise UserError(f"{file} is not readable XML: {error}. Mend it, save it as UTF-8, or remove it.") from error

@@ -3,17 +3,21 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from deploy_rcnn.data.assembly import assemble
+from deploy_rcnn.data.box_csv import read_box_csv
 from deploy_rcnn.data.coco import read_coco
+from deploy_rcnn.data.createml import read_createml
 from deploy_rcnn.data.cvat import read_cvat
 from deploy_rcnn.data.dataset import Dataset
 from deploy_rcnn.data.documents import Documents
 from deploy_rcnn.data.image_index import ImageIndex
 from deploy_rcnn.data.label_studio import read_label_studio
 from deploy_rcnn.data.labelme import read_labelme
-from deploy_rcnn.data.records import assemble
+from deploy_rcnn.data.records import Annotations
+from deploy_rcnn.data.via import read_via
 from deploy_rcnn.data.voc import read_voc
 from deploy_rcnn.data.yolo import read_yolo
 from deploy_rcnn.data.yolo_project import PROJECT_SUFFIXES
@@ -27,6 +31,8 @@ READERS = (
     {"COCO": read_coco, "Pascal VOC": read_voc},
     {"CVAT": read_cvat, "labelme": read_labelme, "Label Studio": read_label_studio},
     {"YOLO": read_yolo},
+    {"VIA": read_via, "Create ML": read_createml},
+    {"CSV": read_box_csv},
 )
 SHOWN_PROBLEMS = 10
 
@@ -59,14 +65,37 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
         raise UserError(f"{images} is not a folder.")
     files = _files_meant_by(path)
     documents = Documents(root, files, ImageIndex(images, files if images == path else visible_files(images)))
-    for readers in READERS:
+    unlabelled = None  # such as a list of YOLO's classes, beside labels in a later format
+    for rank, readers in enumerate(READERS):
         found = {name: annotations for name, read in readers.items() if (annotations := read(documents))}
         if len(found) > 1:
             raise UserError(f"{path} holds both {' and '.join(found)} annotations. Give the file or the folder of one.")
-        if found:
-            return assemble(path, *found.popitem())
+        for name, annotations in found.items():
+            if any(record.labels for record in annotations.records):
+                annotations.problems += _passed_over(documents, rank, name, annotations)
+                return assemble(path, name, annotations)
+            unlabelled = unlabelled or (name, annotations)
+    if unlabelled:
+        return assemble(path, *unlabelled)
     names = [name for readers in READERS for name in readers]
     raise NoAnnotations(f"Found no {', '.join(names[:-1])} or {names[-1]} annotations in {path}.")
+
+
+def _passed_over(documents: Documents, rank: int, taken: str, annotations: Annotations) -> Iterator[str]:
+    """Names the images that only a later format labels."""
+    used = {record.image for record in annotations.records}
+    if not (unused := set(documents.images) - used):
+        return
+    done = {image.stem for image in used} - {image.stem for image in unused}
+    documents.files = [file for file in documents.files if file.stem not in done]
+    for name, read in (pair for readers in READERS[rank + 1 :] for pair in readers.items()):
+        with suppress(UserError):  # a fault in files that are not used stops nothing
+            other = read(documents) or Annotations()
+            if missed := [record for record in other.records if record.labels and record.image in unused]:
+                yield (
+                    f"{len(missed)} images, such as {missed[0].image}, are labelled only in {name} format "
+                    f"({missed[0].source}): left out. Convert those labels to {taken}."
+                )
 
 
 def _files_meant_by(path: Path) -> list[Path]:

@@ -15,10 +15,13 @@ def paired(numbers: Sequence[float]) -> list[Point]:
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def turned(box: Sequence[float], degrees: float, pivot: Point) -> tuple[float, ...]:
-    """Round a rectangle that is turned clockwise."""
+def turned(box: Sequence[float], degrees: float, pivot: Point | None = None) -> tuple[float, ...]:
+    """Round a rectangle that is turned clockwise, by default about its centre."""
     if not degrees:
         return tuple(box)
+    if not abs(degrees) < 1e9:
+        return (math.nan,) * 4
+    pivot = pivot or ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     arms = [(x - pivot[0], y - pivot[1]) for x in box[::2] for y in box[1::2]]
     return around((pivot[0] + x * cos - y * sin, pivot[1] + x * sin + y * cos) for x, y in arms)

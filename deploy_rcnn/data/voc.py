@@ -1,8 +1,10 @@
 """Pascal VOC: one XML file an image, with splits in ImageSets/Main or in the names of folders."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from deploy_rcnn.data import outlines
 from deploy_rcnn.data.documents import Documents
 from deploy_rcnn.data.image_index import stem_of
 from deploy_rcnn.data.records import Annotations, Label, names_for
@@ -20,12 +22,21 @@ def read_voc(files: Documents) -> Annotations | None:
         return None
     found = Annotations()
     listed = _listed_splits(files.named(".txt"))
+    with_training = {folder for (folder, _), splits in listed.items() if "train" in splits}
+    unlisted = []
     for file, document in documents.items():
         labels = [_label(element, file) for element in document.iterfind("object")]
         size = (_side(document, "height"), _side(document, "width"))
         names = names_for(file, document.findtext("filename", ""))
-        for split in listed.get((file.parent.parent, file.stem), [files.split_of(file)]):
-            found.add(files.images, names, file, split, size, labels, file.stem)
+        splits = listed.get((file.parent.parent, file.stem))
+        if not splits and file.parent.parent in with_training:
+            unlisted.append(file)
+        elif (record := found.add(files.images, names, file, files.split_of(file), size, labels, file.stem)) and splits:
+            found.records[-1:] = [record._replace(split=split) for split in splits]
+    if unlisted:
+        found.problems.append(
+            f"ImageSets/Main does not list {len(unlisted)} labelled images, such as {unlisted[0]}: left out."
+        )
     annotated = {(file.parent.parent, file.stem) for file in documents}
     found.problems += [
         f"{folder / 'ImageSets'} lists {stem}, which has no XML file. The image is left out."
@@ -48,8 +59,10 @@ def _label(element: ElementTree.Element, file: Path) -> Label:
     if not name:
         raise UserError(f"{file} has an <object> with no <name>.")
     corners = [element.findtext(f"bndbox/{corner}", "") for corner in ("xmin", "ymin", "xmax", "ymax")]
+    rotation = element.findtext("attributes/attribute[name='rotation']/value", "").strip()  # CVAT's
+    degrees = float(rotation) if re.fullmatch(r"-?\d+(\.\d*)?", rotation) else 0
     try:
-        return Label(name, tuple(map(float, corners)))
+        return Label(name, outlines.turned(tuple(map(float, corners)), degrees))
     except ValueError as error:
         raise UserError(f"{file}: the <bndbox> of a {name} needs four numbers, and has {corners}.") from error
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from deploy_rcnn.data import outlines
 from deploy_rcnn.data.documents import Documents
+from deploy_rcnn.data.namesakes import find_strays
 from deploy_rcnn.data.records import Annotations, Label, Record
-from deploy_rcnn.data.splits import UNSPLIT
 from deploy_rcnn.data.yolo_project import NAME_LISTS, Project, read_project
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.text_files import read_lines
@@ -42,20 +42,19 @@ def read_yolo(documents: Documents) -> Annotations | None:
 def _label_files(project: Project, problems: list[str]) -> dict[Path, Path]:
     """By their images."""
     documents = project.documents
-    by_image: dict[Path, Path] = {}
+    matches, reasons = [], {}
     for file in documents.named(".txt"):
         if file.name.lower() in NAME_LISTS or file in project.lists:
             continue
-        split = documents.split_of(file)
         try:
-            image = documents.images.find([str(file.with_suffix(""))], file, split)
-            if UNSPLIT != split != documents.images.split_of(image) != UNSPLIT:
-                raise UserError(f"{file} is for the {split} split, which has no image of that name.")
+            matches.append(documents.images.find([file.stem], file, documents.split_of(file)))
         except UserError as error:
-            if _holds_boxes(file):
-                problems.append(f"{error} Its boxes are left out.")
-            continue
-        if by_image.setdefault(image, file) != file:
+            reasons[file] = str(error)
+    reasons |= {match.source: reason for match, reason in find_strays(matches).items()}
+    problems += [f"{reason} Its boxes are left out." for file, reason in reasons.items() if _holds_boxes(file)]
+    by_image: dict[Path, Path] = {}
+    for image, file, *_ in matches:
+        if file not in reasons and by_image.setdefault(image, file) != file:
             raise UserError(f"{by_image[image]} and {file} both label {image}. Give the folder of one.")
     return by_image
 

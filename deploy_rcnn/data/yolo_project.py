@@ -8,7 +8,8 @@ from typing import Any
 
 from deploy_rcnn.data.documents import Documents
 from deploy_rcnn.data.image_index import ImageIndex
-from deploy_rcnn.data.splits import SPLIT_WORDS
+from deploy_rcnn.data.namesakes import find_strays
+from deploy_rcnn.data.splits import SPLIT_WORDS, SPLITS
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.folders import IMAGE_SUFFIXES, visible_files
 from deploy_rcnn.text_files import read_lines, read_yaml
@@ -101,13 +102,20 @@ def _reaching(documents: Documents, places: list[Path]) -> Documents:
 
 def _splits(documents: Documents, places: list[tuple[str, Path]], problems: list[str]) -> dict[Path, str]:
     splits: dict[Path, str] = {}
-    for split, place in sorted(places, key=lambda pair: ("train", "val", "test").index(pair[0])):
+    for split, place in sorted(places, key=lambda pair: SPLITS.index(pair[0])):
         images = [image for image in documents.images if image.is_relative_to(place)] if place.is_dir() else []
+        matches = []
         for line in read_lines(place) if place.is_file() else ():
             try:
-                images.append(documents.images.find([line], place, split))
+                matches.append(documents.images.find([line], place, split))
             except UserError as error:
                 problems.append(f"{error} The image is left out.")
-        if repeated := sum(splits.setdefault(image, split) != split for image in images):
-            problems.append(f"{repeated} images of the {split} split are in another too, and count only there.")
+        strays = find_strays(matches)
+        problems += [f"{reason} The image is left out." for reason in strays.values()]
+        images += [match.image for match in matches if match not in strays]
+        if repeated := [image for image in images if splits.setdefault(image, split) != split]:
+            problems.append(
+                f"{len(repeated)} images of the {split} split, such as {repeated[0]}, are in an earlier one too, and "
+                "count only there."
+            )
     return splits
