@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ def write(folder, files, images=("images/a.jpg",), way=WAYS["clean"]):
     for name in (*files, *images):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name in images:
-        Image.new("RGB", (200, 100)).save(folder / name)
+        Image.new("RGB", (200, 100)).save(folder / name, comment=name)  # so that none is a copy of another
     for name, content in files.items():
         name, text = way(
             name, content if isinstance(content, str) else json.dumps(content, indent=1, ensure_ascii=False)
@@ -237,8 +238,12 @@ def test_voc100_has_the_same_boxes_in_each_format(real_data, name):
         ("yolo_dataset/strict", {"train": (1, 2)}),
     ],
 )
-def test_the_layouts_of_labelling_tools(real_data, path, expected):
-    splits = read_dataset(real_data / "layouts" / path).splits
+def test_the_layouts_of_labelling_tools(real_data, tmp_path, path, expected):
+    for image in shutil.copytree(real_data / "layouts" / path, tmp_path / "set", copy_function=shutil.copyfile).rglob(
+        "*.jpg"
+    ):
+        image.write_bytes(image.read_bytes() + bytes(image))  # these sets have one picture in every split
+    splits = read_dataset(tmp_path / "set").splits
     assert {name: (len(own), sum(len(x.boxes) for x in own)) for name, own in splits.items()} == expected
 
 

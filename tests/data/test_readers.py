@@ -9,7 +9,7 @@ from deploy_rcnn.errors import UserError
 
 def write_image(path, size=(40, 30), **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size).save(path, **options)
+    Image.new("RGB", size).save(path, comment=str(path), **options)  # so that none is a copy of another
 
 
 def write_voc(path, objects, filename="a.jpg", size=(40, 30), encoding="utf-8"):
