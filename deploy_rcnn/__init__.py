@@ -9,13 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.import_hints import ImportHints
+from deploy_rcnn.threads import limit_threads
 
 if TYPE_CHECKING:
     from deploy_rcnn.detections import Detections
     from deploy_rcnn.detector import Detector
     from deploy_rcnn.two_stages import FastRCNN, ProposalGenerator
 
-__all__ = ["CheckFailed", "Detections", "Detector", "FastRCNN", "ImportHints", "ProposalGenerator", "UserError"]
+__all__ = [
+    "CheckFailed",
+    "Detections",
+    "Detector",
+    "FastRCNN",
+    "ImportHints",
+    "ProposalGenerator",
+    "UserError",
+    "limit_threads",
+]
 
 # ONNX Runtime would report its use, with a device identifier, to its makers. It reads this when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

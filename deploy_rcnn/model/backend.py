@@ -1,9 +1,6 @@
 """The PyTorch model behind the backend interface."""
 
 import gc
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +13,11 @@ from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.model import overflow
 from deploy_rcnn.model.acceleration import DTYPES, for_inference
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.fp32 import without_tf32
+from deploy_rcnn.model.openmp import cpu_threads
 from deploy_rcnn.model.probing import probe
 from deploy_rcnn.ops.anchors import Anchors
+from deploy_rcnn.process import ForkSafeLock
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.feeder import CAPTURE_LOCK
 
@@ -31,17 +31,6 @@ def find_device(name: str | None) -> torch.device:
     if not usable.get(name):
         raise UserError(f"PyTorch cannot use the device '{name}' here. Use --device cpu, or run `deploy-rcnn doctor`.")
     return torch.device(name)
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """By default cuDNN keeps 10 bits of each FP32 input, which is too few for a reference."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed
 
 
 def require_finite(outputs: Arrays, description: Description) -> Arrays:
@@ -76,8 +65,13 @@ class TorchBackend(Backend):
         self.gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
         if self.gpu:
             _free_unused_models()
-        self.model: Any = for_inference(model, self.device, precision)
-        self._lock = threading.RLock()
+        with cpu_threads(self.threads):
+            self.model: Any = for_inference(model, self.device, precision)
+        self._lock: Any = ForkSafeLock()
+
+    @property
+    def survives_fork(self) -> bool:
+        return self.device.type == "cpu"
 
     def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[dict[str, Tensor], Anchors]:
         """The outputs, on the device; and the anchors, which a recording of this call goes on reading."""
@@ -94,12 +88,12 @@ class TorchBackend(Backend):
         return {name: tensor.contiguous() for name, tensor in tensors.items()}, outputs.rpn.anchors
 
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
-        with self._lock:
+        with self._lock, cpu_threads(self.threads):
             tensors, _ = self.forward(*(torch.as_tensor(x, device=self.device) for x in (images, image_sizes)))
             return require_finite({name: x.cpu().numpy() for name, x in tensors.items()}, self.description)
 
     def probe(self, inputs: Arrays) -> Arrays:
-        with self._lock, torch.no_grad(), without_tf32():
+        with self._lock, cpu_threads(self.threads), torch.no_grad(), without_tf32():
             tensors = probe(self.model, {name: torch.as_tensor(x, device=self.device) for name, x in inputs.items()})
         return {name: _widened(x).cpu().numpy() for name, x in tensors.items()}
 

@@ -9,6 +9,8 @@ from deploy_rcnn.description import METADATA_KEY, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import write_files
 from deploy_rcnn.model.faster_rcnn import FasterRCNN, expected_state
+from deploy_rcnn.model.openmp import cpu_threads
+from deploy_rcnn.model.seeding import OwnGenerator
 
 
 def save_checkpoint(model: FasterRCNN, path: Path) -> None:
@@ -36,6 +38,7 @@ def with_weights(description: Description, weights: dict[str, Tensor], source: P
     shapes = {name: x.shape for name, x in expected_state(description).items()}
     if odd := shapes.items() ^ {name: x.shape for name, x in weights.items()}.items():
         raise UserError(f"The weights in {source} do not fit the model that it describes, first at {min(odd)[0]}.")
-    model = FasterRCNN(description)
-    model.load_state_dict(weights)
+    with cpu_threads(), OwnGenerator():
+        model = FasterRCNN(description)
+        model.load_state_dict(weights)
     return model.eval()

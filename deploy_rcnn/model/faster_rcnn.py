@@ -12,6 +12,7 @@ from deploy_rcnn.model.backbone import make_backbone
 from deploy_rcnn.model.box_head import BoxHead, HeadOutputs
 from deploy_rcnn.model.pyramid import FeaturePyramid
 from deploy_rcnn.model.rpn import RegionProposalNetwork, RpnOutputs
+from deploy_rcnn.model.seeding import OwnGenerator
 
 
 class Outputs(NamedTuple):
@@ -91,6 +92,7 @@ def redescribed(model: FasterRCNN, description: Description) -> FasterRCNN:
     """The same weights under other settings or class names."""
     if description == model.description:
         return model
-    changed = FasterRCNN(description)
+    with OwnGenerator():
+        changed = FasterRCNN(description)
     changed.load_state_dict(model.state_dict())
     return changed.train(model.training)

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import threading
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, fx, nn
 
 from deploy_rcnn.model import overflow
+from deploy_rcnn.process import ForkSafeLock
 
 log = logging.getLogger(__name__)
+
+TRACING_LOCK = ForkSafeLock()
+"""While PyTorch traces, it replaces methods of `nn.Module`. Two traces at once would put back each other's."""
 
 
 class FusedConvolution(nn.Module):
@@ -69,17 +74,29 @@ class FusedConvolution(nn.Module):
 
 
 class _Tracer(fx.Tracer):
+    """Every module in the process calls it while it traces, so it lets those of other threads through."""
+
+    def __init__(self) -> None:
+        super().__init__(autowrap_modules=())  # or it would replace the functions of `math` too
+        self._thread = threading.get_ident()
+
+    def getattr(self, name: str, value: Any, proxies: dict[str, Any]) -> Any:
+        return super().getattr(name, value, proxies) if threading.get_ident() == self._thread else value
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return type(module) is BatchNormAct2d or super().is_leaf_module(module, name)
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
         return args[0] if type(module) is nn.Identity else super().call_module(module, forward, args, kwargs)
 
 
 def fused(module: nn.Module) -> nn.Module:
     """A module with the same parameters and results. One that cannot be traced is returned as it is."""
     try:
-        graph = _Tracer().trace(module)
+        with TRACING_LOCK:
+            graph = _Tracer().trace(module)
     except Exception as error:  # any timm model may come here, and its code can fail on a proxy in any way
         log.debug("%s is not fused: %s", type(module).__name__, error)
         return module

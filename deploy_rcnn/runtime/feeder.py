@@ -4,7 +4,6 @@ All computing goes on one stream. Each call under way has a lane: pinned memory,
 stream for its upload. So one call's pixels travel, and its work is queued, while the other's computes.
 """
 
-import gc
 import math
 import queue
 import threading
@@ -17,20 +16,18 @@ from weakref import finalize
 import numpy as np
 
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.process import ForkSafeLock, without_garbage_collection
 from deploy_rcnn.runtime.backend import LANES, Arrays
 from deploy_rcnn.runtime.cuda import Stream, host_view
 
-CAPTURE_LOCK = threading.RLock()
+CAPTURE_LOCK = ForkSafeLock()
 """Held while a CUDA graph is captured, and while a model's memory is freed, which would break a capture."""
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """For a capture. The garbage collector stays off too, since it may free another model's graphs at any moment."""
-    with CAPTURE_LOCK, ExitStack() as afterwards:
-        if gc.isenabled():
-            gc.disable()
-            afterwards.callback(gc.enable)
+    with CAPTURE_LOCK, without_garbage_collection():
         yield
 
 

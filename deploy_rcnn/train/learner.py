@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timm.layers import DropPath
 from torch import Tensor, nn
 
 from deploy_rcnn.errors import CheckFailed
 from deploy_rcnn.model.acceleration import DTYPES, accelerated
 from deploy_rcnn.model.backbone import prepare_fine_tuning
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.openmp import cpu_threads
 from deploy_rcnn.train.batches import Batch
 from deploy_rcnn.train.losses import Losses
 from deploy_rcnn.train.settings import Settings
@@ -30,6 +32,7 @@ def fastest_precision(device: torch.device) -> str:
 
 
 class Learner:
+    @cpu_threads()
     def __init__(self, model: FasterRCNN, settings: Settings, pretrained: bool, team: Team) -> None:
         self.model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self.averaged = deepcopy(self.model).eval()
@@ -39,7 +42,11 @@ class Learner:
         self._unread: list[tuple[Tensor, list[Path]]] = []
         if pretrained:
             prepare_fine_tuning(model.backbone, model.box_head.convolutions)
-        self.losses: nn.Module = Losses(accelerated(model), settings.box_samples or 0)
+        for layer in model.modules():
+            if isinstance(layer, DropPath | nn.Dropout):  # they can draw only from the whole process's generator
+                layer.eval()
+        self._generator = torch.Generator(team.device)
+        self.losses: nn.Module = Losses(accelerated(model), settings.box_samples or 0, self._generator)
 
         running = {id(x) for x in self.losses.parameters() if x.requires_grad}
         self.learnt = {name: x for name, x in model.named_parameters() if id(x) in running}
@@ -62,12 +69,13 @@ class Learner:
                 self.losses, broadcast_buffers=False, find_unused_parameters=unused, gradient_as_bucket_view=True
             )
 
+    @cpu_threads()
     def step(self, batch: Batch, learning_rate_factor: float) -> None:
         """Learn from one batch. Nothing here waits for a GPU: `read_losses` does."""
         settings = self.settings
         device = self.team.device
         seed = hash((settings.seed or 0, self.steps, self.team.rank))  # so that a resume needs no random state
-        (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
+        self._generator.manual_seed(seed)
         inputs = (batch.images, batch.image_sizes, *batch.truth)
         images, image_sizes, *truth = (x.to(device, non_blocking=device.type == "cuda") for x in inputs)
         with torch.autocast(device.type, DTYPES[settings.precision or "fp32"], settings.precision != "fp32"):

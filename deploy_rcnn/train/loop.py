@@ -33,14 +33,18 @@ SAVING_SHARE = 0.02  # of the time, at most; a large state is saved less often
 
 @contextmanager
 def _deferred_interrupts() -> Iterator[list[int]]:
-    """Ctrl-C and a polite kill are noted, so that the step can end and be saved. A second one acts at once."""
+    """Ctrl-C and a polite kill are noted, so that the step can end and be saved. A second one acts at once.
+
+    The program's own handler gets the signal afterwards. One that was set outside Python cannot be put back, and stays.
+    """
     received: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    before = {number: handler for number, handler in before.items() if handler is not None}
 
     def restore() -> None:
         for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            signal.signal(number, handler)
 
     def note(number: int, _frame: object) -> None:
         received.append(number)
@@ -52,6 +56,9 @@ def _deferred_interrupts() -> Iterator[list[int]]:
         yield received
     finally:
         restore()
+        for number in received:
+            if callable(handler := before[signal.Signals(number)]) and handler is not signal.default_int_handler:
+                handler(number, None)
 
 
 @dataclass

@@ -17,9 +17,10 @@ PROPOSAL_BOX_WEIGHT = 2
 
 
 class Losses(nn.Module):
-    def __init__(self, model: FasterRCNN, box_samples: int) -> None:
+    def __init__(self, model: FasterRCNN, box_samples: int, generator: torch.Generator | None = None) -> None:
         super().__init__()
         self.model, self.box_samples = model, box_samples
+        self.generator = generator
 
     def forward(self, images: Tensor, image_sizes: Tensor, truth: Truth) -> Tensor:
         """[4]: objectness, proposal box, class and detection box."""
@@ -29,13 +30,14 @@ class Losses(nn.Module):
         with torch.set_grad_enabled(not sparse):
             rpn = model.rpn(pyramid, images.shape[1:3], image_sizes)
         torch.clear_autocast_cache()  # the weights that it has just cast have no gradient
-        anchors = sample_anchors(rpn.anchors.boxes, truth)
+        anchors = sample_anchors(rpn.anchors.boxes, truth, self.generator)
         if sparse:
             logits, deltas = rpn_at(model.rpn, pyramid, anchors.index)
         else:
             logits = rpn.objectness.gather(1, anchors.index)
             deltas = rpn.deltas.take_along_dim(anchors.index[..., None], 1)
-        proposals = sample_proposals(rpn.proposals, truth, self.box_samples, len(model.description.classes))
+        classes = len(model.description.classes)
+        proposals = sample_proposals(rpn.proposals, truth, self.box_samples, classes, self.generator)
         head = model.box_head(pyramid, proposals.boxes)
         second = head_losses(head, proposals, model.description.config.delta_weights)
         return torch.stack([*rpn_losses(logits, deltas, anchors), *second])

@@ -6,7 +6,7 @@ M is the most true boxes in one image of the batch. Other shape letters are in `
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.ops.boxes import pairwise_iou, sides
@@ -51,40 +51,49 @@ def match(candidates: Tensor, true_boxes: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 def draw(
-    positive: Tensor, negative: Tensor, count: int, positive_share: float, rivals: Tensor | float = 1
+    positive: Tensor,
+    negative: Tensor,
+    count: int,
+    positive_share: float,
+    rivals: Tensor | float = 1,
+    generator: Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Choose at random up to `positive_share` positives, and fill up with negatives. Gives indices, and which count.
 
     A positive's chance falls with its number of `rivals`.
     """
-    luck = torch.rand(positive.shape, device=positive.device)
+    luck = torch.rand(positive.shape, device=positive.device, generator=generator)
     lucky = (luck**rivals).where(positive, -1).topk(min(int(count * positive_share), luck.shape[1])).indices
     chosen = torch.zeros_like(positive).scatter_(1, lucky, True) & positive
     priority, index = torch.where(chosen, 2, luck.where(negative, -1)).topk(min(count, luck.shape[1]))
     return index, priority >= 0
 
 
-def sample_anchors(anchors: Tensor, truth: Truth) -> Samples:
+def sample_anchors(anchors: Tensor, truth: Truth, generator: Generator | None = None) -> Samples:
     iou, matched, best = match(anchors[None], truth.boxes)
     positive = (iou >= ANCHOR_POSITIVE_IOU) | best
-    index, real = draw(positive, (iou < ANCHOR_NEGATIVE_IOU) & ~best, ANCHOR_SAMPLES, ANCHOR_POSITIVE_SHARE)
+    negative = (iou < ANCHOR_NEGATIVE_IOU) & ~best
+    index, real = draw(positive, negative, ANCHOR_SAMPLES, ANCHOR_POSITIVE_SHARE, generator=generator)
     return _samples(anchors[None], index, real, positive, matched, truth)
 
 
-def sample_proposals(proposals: Proposals, truth: Truth, count: int, classes: int) -> Samples:
+def sample_proposals(
+    proposals: Proposals, truth: Truth, count: int, classes: int, generator: Generator | None = None
+) -> Samples:
     """The true boxes and jittered copies join the proposals, so that every object has positives from the first step.
 
     An image's classes get like shares of the positives: else a crowd of one would leave a rare one none.
     """
     copies = truth.boxes.repeat(1, JITTERED_COPIES, 1)
-    jittered = copies + torch.randn_like(copies).clamp(-4, 4) * JITTER * sides(copies).repeat(1, 1, 2)
+    noise = torch.empty_like(copies).normal_(generator=generator)
+    jittered = copies + noise.clamp(-4, 4) * JITTER * sides(copies).repeat(1, 1, 2)
     boxes = torch.cat([proposals.boxes, truth.boxes, jittered], 1)
     present = torch.cat([proposals.real, (truth.labels >= 0).repeat(1, 1 + JITTERED_COPIES)], 1)
     iou, matched, _ = match(boxes, truth.boxes)
     positive = present & (iou >= PROPOSAL_POSITIVE_IOU)
     labels = truth.labels.gather(1, matched).clamp(min=0)
     rivals = iou.new_zeros(len(labels), classes).scatter_add_(1, labels, positive.to(iou.dtype)).gather(1, labels)
-    index, real = draw(positive, present & ~positive, count, PROPOSAL_POSITIVE_SHARE, rivals)
+    index, real = draw(positive, present & ~positive, count, PROPOSAL_POSITIVE_SHARE, rivals, generator)
     return _samples(boxes, index, real, positive, matched, truth)
 
 
