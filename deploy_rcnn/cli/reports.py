@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from deploy_rcnn.cli.terminal import stdout
+from deploy_rcnn.cli.terminal import printable, printable_json, stdout
 from deploy_rcnn.files import as_text
 
 if TYPE_CHECKING:
@@ -32,8 +32,12 @@ if TYPE_CHECKING:
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
+def _write_json(text: bytes) -> None:
+    sys.stdout.buffer.write(printable_json(text))
+
+
 def show_json(document: Any) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(_in_utf8(msgspec.to_builtins(document, enc_hook=str))) + b"\n")
+    _write_json(msgspec.json.encode(_in_utf8(msgspec.to_builtins(document, enc_hook=str))) + b"\n")
 
 
 def _in_utf8(value: Any) -> Any:
@@ -46,9 +50,10 @@ def _in_utf8(value: Any) -> Any:
 
 
 def _table(rows: Sequence[Sequence[object]]) -> None:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    sys.stdout.writelines(f"  {as_text(line.rstrip())}\n" for line in lines)
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
+    sys.stdout.writelines(f"  {line.rstrip()}\n" for line in lines)
 
 
 def _next(*commands: Sequence[object]) -> None:
@@ -163,7 +168,7 @@ def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: 
     """As they come. Where they go to files, only a count is printed."""
     from deploy_rcnn.predictions.tables import JsonList
 
-    document = JsonList(sys.stdout.buffer.write)
+    document = JsonList(_write_json)
     count = 0
     try:
         for prediction in predictions:
@@ -172,7 +177,7 @@ def show_predictions(predictions: Iterable[Prediction], as_json: bool, written: 
                 document.extend([prediction.as_json()])
             elif not written:
                 frame = "" if prediction.frame is None else f", frame {prediction.frame}"
-                sys.stdout.write(f"{as_text(prediction.image)}{frame}: {len(prediction.detections)} found\n")
+                sys.stdout.write(f"{printable(prediction.image)}{frame}: {len(prediction.detections)} found\n")
                 _table([(name, f"{score:.2f}", [round(x) for x in box]) for box, score, name in prediction.rows()])
     finally:
         document.end(even_if_empty=False)

@@ -4,13 +4,13 @@ import json
 import logging
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from deploy_rcnn.data import Dataset, Sample
+from deploy_rcnn.data.holdout import split_json, training_split
 from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import sha256, write_files
@@ -18,6 +18,7 @@ from deploy_rcnn.model.backbone import with_backbone
 from deploy_rcnn.model.backend import TorchBackend, find_device
 from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.seeding import OwnGenerator
 from deploy_rcnn.presets import Preset, find_preset, recipe_for
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.run_files import BEST, LAST, SETTINGS, SPLIT
@@ -47,7 +48,7 @@ def learn(
     folder: Path, dataset: Dataset, settings: Settings, trained: FasterRCNN | None, started: float, progress: Progress
 ) -> Learnt | None:
     """Start a run, or go on from the state in `folder`. Of a team of processes, all but the first return None."""
-    training, validation = setup.split(dataset, settings.seed or 0)
+    training, validation = training_split(dataset, settings.seed or 0, folder / SPLIT)
     fingerprint = sha256(b"".join(os.fsencode(x.image.name) + x.boxes.tobytes() + x.labels.tobytes() for x in training))
     with joined(find_device(settings.device)) as team:
         if (folder / LAST).exists():
@@ -63,7 +64,7 @@ def learn(
             standing = Standing(model.description, pretrained, fingerprint)
             if team.leads:
                 write_files(
-                    {folder / SETTINGS: settings.to_yaml(), folder / SPLIT: _split(dataset, training, validation)}
+                    {folder / SETTINGS: settings.to_yaml(), folder / SPLIT: split_json(dataset, training, validation)}
                 )
         loader = Loader(training, model.description.config.resize, settings, team.rank, team.size)
         started = started - standing.seconds
@@ -114,16 +115,9 @@ def _begin(
         )
         fitted = {name: value for name, value in settings.given().items() if getattr(given, name) is None}
         log.info("Fitted: %s.", ", ".join(f"{name} {json.dumps(value)}" for name, value in fitted.items()))
-    torch.manual_seed(settings.seed or 0)
     description = Description(config, dataset.classes, dataset.category_ids, usual)
-    model = FasterRCNN(description, pretrained=preset.recipe.pretrained and not trained)
+    with OwnGenerator(settings.seed or 0):
+        model = FasterRCNN(description, pretrained=preset.recipe.pretrained and not trained)
     if trained:
         setup.inherit(model, trained)
     return settings, model, preset.recipe.pretrained
-
-
-def _split(dataset: Dataset, training: Sequence[Sample], validation: Sequence[Sample]) -> bytes:
-    root = dataset.path if dataset.path.is_dir() else dataset.path.parent
-    parts = {"train": training, "val": validation}
-    names = {name: [os.path.relpath(sample.image, root) for sample in samples] for name, samples in parts.items()}
-    return json.dumps(names, indent=1).encode()
