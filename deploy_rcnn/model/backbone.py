@@ -18,7 +18,10 @@ def make_backbone(config: ModelConfig, pretrained: bool) -> tuple[nn.Module, lis
     """A module that returns a feature map for each of the config's strides, and their numbers of channels."""
     if config.backbone == TORCHVISION_MOBILENET:
         return _TorchvisionMobileNet(), [160, 960]
-    backbone = _from_timm(config, (32,) if config.resnet and config.resnet.dilated else config.strides, pretrained)
+    strides = config.strides
+    if config.resnet and (config.resnet.dilated or config.resnet.output_stride < 32):
+        strides = (4, 8, 16, 32)[-len(strides) :]  # the last stages, by the strides that they would have had
+    backbone = _from_timm(config, strides, pretrained)
     return backbone, backbone.feature_info.channels()
 
 
@@ -66,6 +69,14 @@ def _move_strides(resnet: Any, layout: ResNetLayout) -> None:
             layer.stride = (1, 1)
             if layer.kernel_size == (3, 3):
                 layer.dilation = layer.padding = (2, 2)
+    dilation = 1
+    for name in {8: ("layer3", "layer4"), 16: ("layer4",), 32: ()}[layout.output_stride]:
+        stage = getattr(resnet, name)
+        stage[0].conv2.stride = stage[0].downsample[0].stride = (1, 1)
+        stage[0].conv2.dilation = stage[0].conv2.padding = (dilation, dilation)
+        dilation *= 2
+        for block in stage[1:]:
+            block.conv2.dilation = block.conv2.padding = (dilation, dilation)
 
 
 class _TorchvisionMobileNet(nn.Sequential):
