@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from deploy_rcnn.errors import UserError
+from .errors import UserError
 
 Size = tuple[int, int]
 """Height and width in pixels."""
+ValueRange = tuple[float, float]
+"""The values of a picture of more than 8 bits that become black and white."""
 
 MAX_SIDE = 8192
 MAX_BATCH = 256
@@ -55,11 +57,14 @@ class Resize:
     # All bilinear. Pillow's averages when it shrinks; torchvision's is OpenCV's on floats, to a size rounded down.
     method: Literal["pillow", "opencv", "torchvision"] = "pillow"
     keep_size: bool = False
+    value_range: ValueRange | None = None  # 8-bit pictures are taken as they are
 
     def __post_init__(self) -> None:
         check_range("pad_multiple", self.pad_multiple, 1, 256)
         if not 0 < self.short_side <= self.long_side <= MAX_SIDE:
             raise UserError(f"Cannot resize to sides of {self.short_side} and {self.long_side}.")
+        if self.value_range and not -math.inf < self.value_range[0] < self.value_range[1] < math.inf:
+            raise UserError(f"A value range is a lower and a higher number, not {self.value_range}.")
         if self.fixed and not all(32 <= side <= MAX_SIDE for side in self.fixed):
             raise UserError(f"Each side of the input size must be from 32 to {MAX_SIDE}, not {self.fixed}.")
         if self.fixed and self.padded(self.fixed) != self.fixed:
@@ -198,12 +203,16 @@ class ModelConfig:
         max_detections: int | None = None,
         proposals: int | None = None,
         nms_iou: float | None = None,
+        value_range: ValueRange | None = None,
     ) -> "ModelConfig":
         """A copy with new values for the settings that the weights do not depend on."""
+        if value_range:
+            value_range = float(value_range[0]), float(value_range[1])  # a list or NumPy's numbers would not be stored
         given = {"max_detections": max_detections, "proposals": proposals, "nms_iou": nms_iou}
+        resize = self.resize
         return replace(
             self,
-            resize=replace(self.resize, fixed=size or self.resize.fixed),
+            resize=replace(resize, fixed=size or resize.fixed, value_range=value_range or resize.value_range),
             proposals_per_level=max(self.proposals_per_level, proposals or 0),
             **{name: value for name, value in given.items() if value is not None},  # type: ignore[arg-type]
         )

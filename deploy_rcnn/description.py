@@ -12,7 +12,7 @@ from deploy_rcnn.errors import UserError
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "deploy_rcnn"  # in a safetensors header, and in an ONNX file's metadata_props
 
 
@@ -29,6 +29,7 @@ class Description:
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "format_version", FORMAT_VERSION)  # the one that it is written in, whichever was read
         if not self.classes or not all(self.classes):
             raise UserError("Every class needs a name.")
         if len(self.classes) > MAX_CLASSES:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from deploy_rcnn.config import ValueRange
 from deploy_rcnn.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Detections:
     classes: tuple[str, ...]
     full: bool = False  # the model's limit on detections was reached, so there may be more
     image: Path | None = None  # the file that they were found in, if it was one
+    value_range: ValueRange | None = None  # the model's, with which a picture of more than 8 bits is drawn
 
     @property
     def names(self) -> NDArray[np.str_]:

@@ -26,7 +26,7 @@ def class_colour(label: int) -> tuple[int, ...]:
 
 def draw(source: ImageSource, found: Detections, scores: bool = True) -> Image.Image:
     """A copy of the image with each detection's box, class and score on it."""
-    image = load_image(source).copy()
+    image = load_image(source, found.value_range).copy()
     pen = ImageDraw.Draw(image)
     font_size = max(11, max(image.size) // 50)
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), strict=True)
@@ -53,7 +53,7 @@ def contact_sheet(pictures: Sequence[tuple[ImageSource, Detections]], scores: bo
     columns = min(SHEET_COLUMNS, max(1, len(pictures)))
     sheet = Image.new("RGB", (columns * width, max(1, math.ceil(len(pictures) / columns)) * height), "white")
     for place, (source, found) in enumerate(pictures):
-        image = load_image(source)
+        image = load_image(source, found.value_range)
         scale = min((width - 4) / image.width, (height - 4) / image.height)
         small = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
         drawn = draw(small, replace(found, boxes=found.boxes * np.float32(scale)), scores)

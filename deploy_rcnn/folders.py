@@ -1,15 +1,23 @@
 """Finding the images in a folder, and choosing some of them."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from deploy_rcnn.errors import UserError, require_file
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+UNREAD_SUFFIXES = {
+    *(".heic", ".heif", ".hif", ".jxl", ".jp2", ".exr", ".hdr", ".dcm", ".fits", ".psd", ".tga"),
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),  # cameras' raw files
+}
+NAMED_FILES = 5
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -34,9 +42,22 @@ def find_images(path: Path) -> list[Path]:
     if not path.is_dir():
         require_file(path)
         return [path]
-    if images := [file for file in visible_files(path) if file.suffix.lower() in IMAGE_SUFFIXES]:
+    files = visible_files(path)
+    warn_of_unread_pictures(files)
+    if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
         return images
     raise UserError(f"There are no images in {path}.")
+
+
+def warn_of_unread_pictures(files: Iterable[Path]) -> None:
+    """For the files of a folder or a glob, where those of other formats are passed over."""
+    if unread := [str(file) for file in files if file.suffix.lower() in UNREAD_SUFFIXES]:
+        more = f" and {len(unread) - NAMED_FILES} more" if len(unread) > NAMED_FILES else ""
+        log.warning(
+            "Pictures in a format that is not read are passed over: %s%s. Convert them to JPEG, PNG or TIFF.",
+            ", ".join(unread[:NAMED_FILES]),
+            more,
+        )
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:

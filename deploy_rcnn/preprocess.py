@@ -1,66 +1,55 @@
-"""From a picture to the network's input, and from the network's boxes back to the picture."""
+"""From a picture to the network's input, and from the network's boxes back to the picture.
 
+A serving bundle ships this file for its client, with those that it imports. That is why they import each other by
+relative names, and nothing else of the package.
+"""
+
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
-from deploy_rcnn.config import Resize, Size
-from deploy_rcnn.errors import UserError, require_file
-from deploy_rcnn.prefetch import prefetch
+from .config import Resize, Size, ValueRange
+from .decoding import Decoded, Encoded, decode, name_of, size_in_header
+from .errors import UserError
+from .value_range import FULL_16_BITS, extent, guess_range, suits, to_8_bits
 
-ImageSource = str | os.PathLike | Image.Image | np.ndarray
+log = logging.getLogger(__name__)
 
+ImageSource = Encoded | Image.Image | np.ndarray
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    require_file(path)
-    try:
-        with Image.open(path) as image:
-            yield image
-    except Exception as error:  # on a damaged file, Pillow's parsers raise nearly every kind
-        raise UserError(f"Cannot read the image {path}: {error}") from error
+NEARLY_WHITE = 224
+CHECKED_SIDE = 256  # the pixels a side that show whether a picture suits its model's value range
+_warned: WeakValueDictionary[int, Resize] = WeakValueDictionary()  # by id: each opened model warns once
 
 
 def upright_size(path: Path) -> Size:
     """The size that `load_image` would give, from the file's header."""
-    with _opened(path) as image:
-        # Pillow has already turned a TIFF's size.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if turned else image.size[::-1]
+    return size_in_header(path)
 
 
-def load_image(source: ImageSource) -> Image.Image:
-    """An upright 8-bit RGB picture."""
-    if isinstance(source, np.ndarray):
-        return _from_array(source)
-    if isinstance(source, Image.Image):
-        return _to_rgb(_turned_upright(source.copy()))
-    if not isinstance(source, str | os.PathLike):
-        raise UserError(f"An image is a path, a PIL image or an RGB array, not {type(source).__name__}.")
-    with _opened(Path(source)) as image:
-        return _to_rgb(_turned_upright(image))
-
-
-def _turned_upright(image: Image.Image) -> Image.Image:
-    image.getexif()  # which the image remembers
-    image.info.pop("exif", None)  # or Pillow would write the other tags back, and fail on those that a camera mistyped
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+def load_image(source: ImageSource, value_range: ValueRange | None = None) -> Image.Image:
+    """An upright 8-bit RGB picture. With no `value_range`, a deep picture gets one that shows its own values."""
+    picture = _decoded(source, value_range)
+    if isinstance(picture, np.ndarray):
+        picture = Image.fromarray(to_8_bits(picture, value_range or guess_range(picture)))
+    return _to_rgb(picture)
 
 
 def decoding_problems(paths: Iterable[Path]) -> Iterator[str | None]:
     """For each file, why it does not decode."""
+    from deploy_rcnn.prefetch import prefetch  # which a bundle neither has nor needs
 
     def problem(path: Path) -> str | None:
         try:
-            load_image(path)
+            decode(path)
         except UserError as error:
             return str(error)
         return None
@@ -68,22 +57,77 @@ def decoding_problems(paths: Iterable[Path]) -> Iterator[str | None]:
     return prefetch(problem, paths)
 
 
+def snapshot(source: ImageSource) -> ImageSource:
+    """The picture as it is now, for one that is read later. Cameras and video readers reuse their buffers."""
+    if isinstance(source, np.ndarray):
+        return source.copy()
+    if isinstance(source, Image.Image):
+        return decode(source)
+    return bytes(source) if isinstance(source, bytearray | memoryview) else source
+
+
+def _decoded(source: ImageSource, value_range: ValueRange | None) -> Decoded:
+    if isinstance(source, Encoded | Image.Image):
+        return decode(source)
+    if not isinstance(source, np.ndarray):
+        raise UserError(
+            f"An image is a path, a file's bytes, a PIL image or an RGB array, not {type(source).__name__}."
+        )
+    pixels = source[..., 0] if source.shape[2:] == (1,) else source
+    # With no range to say otherwise, colour in floats is likely to be a tensor that was normalised for a network.
+    typed = pixels.dtype in (np.uint8, np.uint16) or (pixels.dtype.kind in "iuf" and (value_range or pixels.ndim == 2))
+    if not typed or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):
+        raise UserError(f"An image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}.")
+    return Image.fromarray(pixels) if pixels.dtype == np.uint8 else pixels
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        pixels = np.asarray(image)
-        if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 0xFFFF:
-            raise UserError("Floating-point and 32-bit pixels have no fixed range. Save the image with 8 or 16 bits.")
-        return _from_array(pixels.astype(np.uint16))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    """What is transparent lies on white, as in a viewer; or on black, if all that is drawn would vanish on white."""
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image.convert("RGBA")
+    if image.getchannel("A").getextrema() in ((255, 255), (0, 0)):  # screen captures leave an unused channel at 0
+        return image.convert("RGB")
+
+    def on(colour: str) -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+    on_white = on("white")
+    return on_white if np.min(on_white) < NEARLY_WHITE else on("black")
 
 
-def _from_array(pixels: np.ndarray) -> Image.Image:
-    if pixels.ndim == 3 and pixels.shape[2] == 1:
-        pixels = pixels[..., 0]
-    shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
-    if pixels.dtype not in (np.uint8, np.uint16) or not shaped or not pixels.size:
-        raise UserError(f"An image array is uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}.")
-    return _to_rgb(Image.fromarray((pixels >> 8).astype(np.uint8) if pixels.dtype == np.uint16 else pixels))
+def _as_the_model_sees(source: ImageSource, resize: Resize) -> Image.Image:
+    picture = _decoded(source, resize.value_range)
+    if isinstance(picture, np.ndarray):
+        picture = Image.fromarray(to_8_bits(picture, _range_for(picture, resize, name_of(source))))
+    return _to_rgb(picture)
+
+
+def _range_for(pixels: np.ndarray, resize: Resize, name: str) -> ValueRange:
+    """The model's range, or else a guess. It warns where the model may not see the picture as it was trained to."""
+    if stored := resize.value_range:
+        step = max(1, min(pixels.shape[:2]) // CHECKED_SIDE)
+        if id(resize) not in _warned and (found := extent(pixels[::step, ::step])) and not suits(stored, found):
+            _warn_once(
+                resize,
+                f"The image {name} has values from {found[0]:g} to {found[1]:g}, and the model's range is "
+                f"{stored[0]:g} to {stored[1]:g}, in which it is clipped or has little contrast.",
+            )
+        return stored
+    guessed = guess_range(pixels)
+    if guessed != FULL_16_BITS:
+        _warn_once(
+            resize,
+            f"The image {name} has more than 8 bits, and the model stores no value range, so each such image is "
+            f"scaled by its own values: this one from {guessed[0]:g} to {guessed[1]:g}.",
+        )
+    return guessed
+
+
+def _warn_once(resize: Resize, finding: str) -> None:
+    if id(resize) not in _warned:
+        _warned[id(resize)] = resize
+        log.warning("%s `deploy-rcnn export --value-range LOW,HIGH` sets the model's range.", finding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +153,7 @@ class Prepared:
 
 def prepare(source: ImageSource, resize: Resize, input_sizes: Sequence[Size] = ()) -> Prepared:
     """Decode and resize. With `input_sizes`, the image goes into the smallest of them that holds it."""
-    image = source if isinstance(source, np.ndarray) and _is_rgb(source) else load_image(source)
+    image = source if isinstance(source, np.ndarray) and _is_rgb(source) else _as_the_model_sees(source, resize)
     original = (image.height, image.width) if isinstance(image, Image.Image) else (image.shape[0], image.shape[1])
     height, width = resize.resized(original)
     input_size = resize.input_size(original)

@@ -1,8 +1,12 @@
-"""Reading and writing video files, through OpenCV."""
+"""Reading video files, and writing them with each frame at its own time, through PyAV.
 
-import os
+PyAV takes long to import, so it is imported where a video is opened.
+"""
+
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,68 +16,187 @@ from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import drafts_of, writing
 from deploy_rcnn.outputs import MARK
 
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
-WHOLE_SHARE = 0.9  # of the frames that a file states; with a varying frame rate that number is an estimate
+VIDEO_SUFFIXES = {
+    ".3gp",
+    ".avi",
+    ".flv",
+    ".m2ts",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".mp4",
+    ".mpeg",
+    ".mpg",
+    ".mts",
+    ".webm",
+    ".wmv",
+}
+DEFAULT_RATE = 30.0
+FORMATS_WITH_DURATION = {"matroska", "mov", "flv"}  # for others FFmpeg estimates it, from the file as it is
+MIN_MISSING_SECONDS = 0.05  # an audio codec's delay makes a whole file seem up to this much short
+TICKS_A_SECOND = 60_000  # MPEG-4 allows up to 65,535, and this many suit every usual frame rate
+QUANTISER = 3  # from 1, the best, to 31
 
 
-def _opencv() -> Any:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # it would print over our own message
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
-    import cv2
-
-    return cv2
+@dataclass(frozen=True, eq=False)
+class Frame:
+    pixels: np.ndarray  # upright; uint8 RGB, or uint16 from a camera that records deep grey or RGB
+    time: float  # in seconds from the start of the file, as a player shows it
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    """The container and its video stream."""
+    import av
+
     require_file(path)
-    capture = (cv2 := _opencv()).VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+    # Older releases refuse a title that is not UTF-8, unless they are given an option that newer ones lack.
+    lenient: dict[str, Any] = (
+        {"metadata_errors": "ignore"} if hasattr(av.container.Container, "metadata_errors") else {}
+    )
     try:
-        yield capture
-    finally:
-        capture.release()
+        with av.open(str(path.absolute()), **lenient) as container:
+            stream = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise UserError(f"Cannot read the video {path}: it has no video stream in a known format.")
+            yield container, stream
+    except av.FFmpegError as error:
+        raise UserError(f"Cannot read the video {path}: it is damaged or cut short ({error.strerror}).") from error
+
+
+def _rate(stream: Any) -> float:
+    rate = float(stream.average_rate or stream.guessed_rate or 0)
+    return rate if 0 < rate < 1000 else DEFAULT_RATE
 
 
 def length_and_rate(path: Path) -> tuple[int, float]:
-    """The frames that the file states, and the frames a second."""
-    with _opened(path) as capture:
-        frames = capture.get(_opencv().CAP_PROP_FRAME_COUNT)
-        rate = capture.get(_opencv().CAP_PROP_FPS)
-    return max(0, int(frames)), rate if 0 < rate < 1000 else 30.0
+    """An estimate of the number of frames, 0 for an unreadable file, and the mean frames a second."""
+    with suppress(UserError), _opened(path) as (container, stream):
+        return stream.frames or max(0, round((container.duration or 0) / 1e6 * _rate(stream))), _rate(stream)
+    return 0, DEFAULT_RATE
+
+
+def timed_frames(path: Path) -> Iterator[Frame]:
+    """A file that is damaged or cut short gives all the frames that it has, and then raises."""
+    import av
+
+    with _opened(path) as (container, stream):
+        stream.codec_context.thread_type = "AUTO"
+        start, interval = (container.start_time or 0) / 1e6, 1 / _rate(stream)
+        count, time, end = 0, -interval, 0.0
+        damaged_at = matrix = None
+        is_avi = container.format.name == "avi"
+        for packet in container.demux():  # of every stream, since the stated duration is that of the longest
+            if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
+            if packet.stream.index != stream.index:
+                continue
+            try:
+                frames = packet.decode()
+                damaged = packet.is_corrupt or any(frame.is_corrupt for frame in frames)
+            except av.FFmpegError:
+                frames, damaged = [], True
+            if damaged and damaged_at is None:
+                damaged_at = max(time, 0)
+            for frame in frames:
+                matrix = _display_matrix(frame) if matrix is None else matrix
+                ticks = frame.dts if is_avi else frame.pts
+                if is_avi and not count and ticks is not None:  # its times are of decoding, and late by a fixed delay
+                    start = float(ticks * stream.time_base)
+                time = time + interval if ticks is None else max(0.0, float(ticks * stream.time_base) - start)
+                count += 1
+                yield Frame(_upright(_pixels(frame), matrix), round(time, 6))
+        stated = _stated_end(container, stream)
+    if not count:
+        raise UserError(f"Cannot read the video {path}: none of its frames decodes.")
+    if stated - end > max(MIN_MISSING_SECONDS, 1.5 * interval):
+        raise UserError(f"The video {path} is cut short: it ends after {count} frames, at {end:.2f} s of {stated:.2f}.")
+    if damaged_at is not None:
+        raise UserError(
+            f"The video {path} is damaged or cut short from about {damaged_at:.2f} s. {count} frames were read."
+        )
+
+
+def _stated_end(container: Any, stream: Any) -> float:
+    """In seconds, by the file's header. 0 where that does not say."""
+    kind = container.format.name.split(",")[0]
+    if kind == "avi":  # its count includes the empty frames that stand for dropped ones
+        return float(stream.frames * stream.time_base)
+    if kind not in FORMATS_WITH_DURATION or not container.duration:
+        return 0.0
+    return (container.duration + min(0, container.start_time or 0)) / 1e6
+
+
+def _pixels(frame: Any) -> np.ndarray:
+    """Deep grey and 16-bit RGB are measurements, which the model's value range scales. Deep YUV is made for display."""
+    bits = frame.format.components[0].bits
+    if bits > 8 and frame.format.name.startswith("gray"):
+        return frame.to_ndarray(format="gray16le")
+    return frame.to_ndarray(format="rgb48le" if bits == 16 and frame.format.is_rgb else "rgb24")
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """[2, 2]: a stored pixel at (x, y) is shown at (x, y) @ matrix. Phones record on their side, and say so here."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(2) if stored is None else np.frombuffer(bytes(stored), np.int32).reshape(3, 3)[:2, :2].astype(float)
+
+
+def _upright(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        pixels, matrix = pixels.swapaxes(0, 1), matrix[::-1]
+    return np.ascontiguousarray(pixels[:: -1 if matrix[1, 1] < 0 else 1, :: -1 if matrix[0, 0] < 0 else 1])
 
 
 def read_frames(path: Path) -> Iterator[np.ndarray]:
-    """Upright, in RGB. A file that is cut short gives what it has, and then raises."""
-    cv2 = _opencv()
-    count = 0
-    stated = length_and_rate(path)[0]
-    with _opened(path) as capture:
-        while (frame := capture.read()[1]) is not None:
-            count += 1
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-    if not count:
-        raise UserError(f"Cannot read the video {path}.")
-    if count < int(WHOLE_SHARE * stated):
-        raise UserError(f"Cannot read the video {path}: it ends after {count} of {stated} frames.")
+    """The pixels alone."""
+    return (frame.pixels for frame in timed_frames(path))
 
 
 @contextmanager
-def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Callable[[np.ndarray], None]]:
-    """A function that adds an RGB frame of `size`, height first, to an MP4 file."""
-    cv2, count = _opencv(), 0
-    with drafts_of(path) as (draft,):
-        writer = cv2.VideoWriter(str(draft.absolute()), cv2.VideoWriter.fourcc(*"mp4v"), rate, size[::-1])
+def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Callable[..., None]]:
+    """A function that adds an RGB frame to an MP4 file of `size`, height first.
 
-        def add(frame: np.ndarray) -> None:
-            nonlocal count
-            count += 1
-            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+    It also takes the frame's time in seconds. Without one, frames follow each other at `rate`.
+    """
+    import av
 
+    tick, interval, last = Fraction(1, TICKS_A_SECOND), round(TICKS_A_SECOND / rate), None
+
+    @contextmanager
+    def reporting() -> Iterator[None]:
         try:
+            yield
+        except av.FFmpegError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def encode(frame: av.VideoFrame | None) -> None:
+        with reporting():
+            for packet in stream.encode(frame):
+                packet.duration = interval  # it counts for the last frame only
+                container.mux(packet)
+
+    def add(pixels: np.ndarray, time: float | None = None) -> None:
+        nonlocal last
+        following = 0 if last is None else last + interval
+        wanted = following if time is None else round(time * TICKS_A_SECOND)
+        frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+        frame.time_base = tick
+        frame.pts = last = wanted if last is None or wanted > last else following  # joined recordings may jump back
+        encode(frame)
+
+    with drafts_of(path) as (draft,):
+        container = av.open(str(draft.absolute()), "w")
+        try:
+            stream: Any = container.add_stream("mpeg4", Fraction(rate).limit_denominator(1001))
+            stream.codec_context.height, stream.codec_context.width = size
+            stream.time_base = stream.codec_context.time_base = tick
+            stream.codec_context.options = {"qmin": str(QUANTISER), "qmax": str(QUANTISER)}
             yield add
+            encode(None)
+            with reporting():
+                container.close()
         finally:
-            writer.release()
-        if not draft.exists() or length_and_rate(draft)[0] != count:  # OpenCV reports no error itself
-            raise UserError(f"Cannot write {path}. Is the disk full?")
+            with suppress(av.FFmpegError):
+                container.close()
         with writing(path), draft.open("ab") as file:
             file.write(MARK)

@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, TiffImagePlugin
 
+from deploy_rcnn.decoding import count_pages
 from deploy_rcnn.drawing import image_bytes
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.files import write_files
+from deploy_rcnn.files import drafts_of, write_files, writing
 from deploy_rcnn.folders import IMAGE_SUFFIXES
 from deploy_rcnn.outputs import MARK, check_replaceable, is_ours
 from deploy_rcnn.predictions.inputs import is_video
@@ -32,10 +34,13 @@ def drawing_paths(files: Sequence[Path], folder: Path, force: bool = False) -> d
     common = os.path.commonpath([path.parent for path in absolute.values()])
 
     def named(path: Path) -> Path:
-        kept = path.suffix.lower() in (*IMAGE_SUFFIXES, ".mp4")
-        return path if kept else path.with_name(path.name + (".mp4" if is_video(path) else ".png"))
+        if is_video(path):
+            usual, kept = ".mp4", {".mp4"}
+        else:
+            usual, kept = (".tif", {".tif", ".tiff"}) if count_pages(path) > 1 else (".png", IMAGE_SUFFIXES)
+        return path if path.suffix.lower() in kept else path.with_name(path.name + usual)
 
-    drawings = {file: folder / named(path.relative_to(common)) for file, path in absolute.items()}
+    drawings = {file: folder / named(path).relative_to(common) for file, path in absolute.items()}
     check_replaceable(drawings.values(), files, force)
     if len(set(drawings.values())) < len(set(absolute.values())):
         raise UserError(f"Two drawings would be called {Counter(drawings.values()).most_common(1)[0][0]}.")
@@ -44,22 +49,44 @@ def drawing_paths(files: Sequence[Path], folder: Path, force: bool = False) -> d
 
 @contextmanager
 def drawn(paths: dict[Path, Path]) -> Iterator[Callable[[Prediction, ImageSource], None]]:
-    add_frame: Callable[[np.ndarray], None] | None = None
-    with ExitStack() as video:
+    add_frame: Callable[[np.ndarray, float | None], None] | None = None
+    with ExitStack() as unfinished:
 
         def add(prediction: Prediction, source: ImageSource) -> None:
             nonlocal add_frame
             image = prediction.detections.draw(source)
             path = paths[prediction.image]
             if not prediction.frame:
-                video.close()
+                unfinished.close()
+                add_frame = None
             if prediction.frame is None:
                 write_files({path: image_bytes(image, path) + MARK})
                 return
-            if prediction.frame == 0 or add_frame is None:
-                add_frame = video.enter_context(
-                    video_writer(path, length_and_rate(prediction.image)[1], image.size[::-1])
-                )
-            add_frame(np.asarray(image))
+            if add_frame is None and is_video(prediction.image):
+                rate = length_and_rate(prediction.image)[1]
+                add_frame = unfinished.enter_context(video_writer(path, rate, image.size[::-1]))
+            elif add_frame is None:
+                add_frame = unfinished.enter_context(_pages_writer(path))
+            add_frame(np.asarray(image), prediction.time)
 
         yield add
+
+
+@contextmanager
+def _pages_writer(path: Path) -> Iterator[Callable[[np.ndarray, float | None], None]]:
+    """A function that adds a page to a TIFF. As a video's, it takes a time, which a page does not have."""
+    with drafts_of(path) as (draft,):
+
+        def add(pixels: np.ndarray, time: float | None) -> None:
+            with writing(path):
+                Image.fromarray(pixels).save(pages, "TIFF", compression="tiff_adobe_deflate")
+                pages.newFrame()
+
+        with writing(path):
+            file = draft.open("w+b", buffering=0)
+        with file:
+            pages = TiffImagePlugin.AppendingTiffWriter(file)
+            yield add
+            with writing(path):
+                file.seek(0, os.SEEK_END)
+                file.write(MARK)

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from deploy_rcnn.decoding import Encoded, count_pages, decode_pages, name_of
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike
-from deploy_rcnn.folders import IMAGE_SUFFIXES, visible_files
+from deploy_rcnn.folders import IMAGE_SUFFIXES, visible_files, warn_of_unread_pictures
 from deploy_rcnn.preprocess import ImageSource
-from deploy_rcnn.video import VIDEO_SUFFIXES, length_and_rate, read_frames
+from deploy_rcnn.video import VIDEO_SUFFIXES, length_and_rate, timed_frames
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, eq=False)
 class Picture:
     file: Path
-    frame: int | None  # in a video, from 0
+    frame: int | None  # in a video or a file of several pages, from 0
     content: ImageSource | UserError
+    time: float | None = None  # in a video, in seconds
 
 
 def is_video(path: Path) -> bool:
@@ -33,7 +35,8 @@ def find_inputs(given: Iterable[PathLike]) -> list[Path]:
         if path.exists():
             found += _in_folder(path) if path.is_dir() else [path]
             continue
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207 (it may be absolute)
+        matches = list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207 (it may be absolute)
+        warn_of_unread_pictures(matches)
         files = [x for x in matches if x.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not x.is_dir()]
         if not files:
             is_glob = glob.has_magic(str(path))
@@ -45,6 +48,7 @@ def find_inputs(given: Iterable[PathLike]) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     """One video can hold more frames than all the images round it, so it is taken only if it is named, or alone."""
     files = visible_files(folder)
+    warn_of_unread_pictures(files)
     images = [x for x in files if x.suffix.lower() in IMAGE_SUFFIXES]
     videos = list(filter(is_video, files))
     if not images and not videos:
@@ -55,15 +59,37 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def count_pictures(files: Iterable[Path]) -> int:
-    return sum(max(1, length_and_rate(file)[0]) if is_video(file) else 1 for file in files)
+    return sum(max(1, length_and_rate(file)[0]) if is_video(file) else count_pages(file) for file in files)
 
 
 def pictures_in(files: Iterable[Path]) -> Iterator[Picture]:
+    """A file that is damaged gives what it has, and then its error."""
     for file in files:
-        if not is_video(file):
-            yield Picture(file, None, file)
-            continue
         try:
-            yield from (Picture(file, number, frame) for number, frame in enumerate(read_frames(file)))
+            if is_video(file):
+                yield from (Picture(file, n, frame.pixels, frame.time) for n, frame in enumerate(timed_frames(file)))
+            elif count_pages(file) > 1:
+                yield from (Picture(file, n, page) for n, page in enumerate(decode_pages(file)))
+            else:
+                yield Picture(file, None, file)
         except UserError as error:
             yield Picture(file, None, error)
+
+
+def images_to_stream(given: Encoded | Iterable[ImageSource]) -> Iterable[ImageSource | UserError]:
+    """All the pictures of one file, folder or glob; or one for each item of a collection."""
+    if isinstance(given, PathLike):
+        return (picture.content for picture in pictures_in(find_inputs([given])))
+    if isinstance(given, Encoded):
+        return decode_pages(given) if count_pages(given) > 1 else [given]
+    return list(map(_single, given)) if isinstance(given, list | tuple) else map(_single, given)
+
+
+def _single(source: ImageSource) -> ImageSource | UserError:
+    """Results are paired with the items by their order, so an item cannot give several."""
+    remedy = "Give it alone to `Detector.stream`, which has a result for each."
+    if isinstance(source, PathLike) and is_video(Path(source)):
+        return UserError(f"{source} is a video of many frames. {remedy}")
+    if isinstance(source, Encoded) and (count := count_pages(source)) > 1:
+        return UserError(f"The image {name_of(source)} has {count} pages. {remedy}")
+    return source

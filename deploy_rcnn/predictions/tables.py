@@ -24,7 +24,8 @@ Write = Callable[[bytes], object]
 class Prediction:
     image: Path  # or a video
     detections: Detections
-    frame: int | None = None  # of a video, from 0
+    frame: int | None = None  # of a video, or the page of a file that has several, from 0
+    time: float | None = None  # of a video's frame, in seconds
 
     def rows(self) -> Iterator[tuple[list[float], float, str]]:
         found = self.detections
@@ -32,8 +33,8 @@ class Prediction:
 
     def as_json(self) -> dict[str, Any]:
         detections = [{"box": box, "score": score, "label": name} for box, score, name in self.rows()]
-        frame = {} if self.frame is None else {"frame": self.frame}
-        return {"image": as_text(self.image), **frame, "detections": detections, "full": self.detections.full}
+        place = {name: value for name, value in (("frame", self.frame), ("time", self.time)) if value is not None}
+        return {"image": as_text(self.image), **place, "detections": detections, "full": self.detections.full}
 
 
 class JsonList:

@@ -11,11 +11,11 @@ from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.prefetch import prefetch
-from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare
+from deploy_rcnn.preprocess import ImageSource, Prepared, pad_batch, prepare, snapshot
 from deploy_rcnn.runtime.backend import Arrays, Backend
 
 
-def detect(backend: Backend, images: Iterable[ImageSource]) -> Iterator[Detections]:
+def detect(backend: Backend, images: Iterable[ImageSource | UserError]) -> Iterator[Detections]:
     """Each image's detections in its own pixels, in order."""
     for found in try_to_detect(backend, images):
         if isinstance(found, UserError):
@@ -41,6 +41,8 @@ def try_to_detect(backend: Backend, images: Iterable[ImageSource | UserError]) -
 
     if isinstance(images, Sized) and len(images) == 1:  # there is nothing to overlap, and threads take time to start
         return iter(run(list(map(load, images))))
+    if not isinstance(images, list | tuple):  # an iterator may overwrite an image while a thread has yet to read it
+        images = (image if isinstance(image, UserError) else snapshot(image) for image in images)
     batches = _batched(prefetch(load, images), backend.batch_size)
     return chain.from_iterable(prefetch(run, batches, backend.lanes) if backend.lanes > 1 else map(run, batches))
 
@@ -58,7 +60,11 @@ def prepare_for(backend: Backend, image: ImageSource) -> Prepared:
 
 def finish(backend: Backend, batch: Sequence[Prepared], outputs: Arrays) -> list[Detections]:
     rows = zip(batch, unpack(outputs, backend.description.classes), strict=True)
-    return [replace(found, boxes=image.to_original(found.boxes), image=image.file) for image, found in rows]
+    value_range = backend.description.config.resize.value_range
+    return [
+        replace(found, boxes=image.to_original(found.boxes), image=image.file, value_range=value_range)
+        for image, found in rows
+    ]
 
 
 def padded(batch: Sequence[Prepared]) -> tuple[np.ndarray, np.ndarray]:

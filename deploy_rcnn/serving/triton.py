@@ -15,6 +15,7 @@ from deploy_rcnn.runtime.engine_file import Shape
 
 QUEUE_MICROSECONDS = 2000  # that a request may wait for others to share its batch
 OLD_TRTEXEC_FOLDER = "/usr/src/tensorrt/bin"  # where it is before TensorRT 10.15, and not on the PATH
+PREPROCESSING = ("preprocess.py", "decoding.py", "value_range.py", "config.py", "errors.py")  # shipped as they are
 
 # ONNX Runtime's CUDA provider rounds the inputs of FP32 convolutions and matrix products to TF32 unless it is told.
 NO_TF32 = """optimization { execution_accelerators { gpu_execution_accelerator {
@@ -39,7 +40,8 @@ If the image has TensorRT 10.3 or later, build the plan inside it, on the GPU th
 {serve_plan}
 ```
 
-Requests of one input size are batched, up to {batch}. `client.py` resizes as the model needs, by `model.json`.
+Requests of one input size are batched, up to {batch}. `client.py` prepares images as `model.json` says, with the
+code in `preprocessing/`, which is deploy-rcnn's own.
 `detection_classes` counts from 0 into `classes` there, or into the lines of `labels.txt`. Look the names up in the
 client: the server's classification extension labels positions in a tensor, and not their values.
 """
@@ -110,6 +112,9 @@ def files_for(model: onnx.ModelProto, description: Description, name: str, batch
         Path("model.json"): msgspec.json.format(msgspec.json.encode(for_client)),
         Path("README.md"): README.format(name=name, batch=batch, **commands(name, description, batch)).encode(),
     }
+    files[Path("preprocessing", "__init__.py")] = b""
+    for module in PREPROCESSING:
+        files[Path("preprocessing", module)] = (resources.files("deploy_rcnn") / module).read_bytes()
     for folder, platform in (("onnx", "onnxruntime_onnx"), ("tensorrt", "tensorrt_plan")):
         files[Path(folder, name, "config.pbtxt")] = config(name, platform, description, batch).encode()
         files[Path(folder, name, "labels.txt")] = labels.encode()

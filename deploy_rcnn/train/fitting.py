@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from deploy_rcnn.config import MAX_ROWS, ModelConfig, Resize
+from deploy_rcnn.config import MAX_ROWS, ModelConfig, Resize, ValueRange
 from deploy_rcnn.data import Sample
+from deploy_rcnn.decoding import decode, is_deep
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.folders import spread
+from deploy_rcnn.prefetch import prefetch
 from deploy_rcnn.presets import Preset, Recipe
 from deploy_rcnn.train.settings import Settings
+from deploy_rcnn.value_range import extent, fit_range, suits
 
 DEFAULT_STEPS = 3000
 MIN_EPOCHS = 12
 MAX_EPOCHS = 100
 FITTED_IMAGES = 5000
+DECODED_IMAGES = 200  # of those with more than 8 bits, for their value range
 HURRIED_MINUTES = 4  # on a CPU, a shorter run gains more from steps than from pixels or augmentation
 CELLS_AN_OBJECT, HURRIED_CELLS = 3.0, 2.5  # that a small object should span on the finest level
 CELLS_SEEN = 12  # an object of up to this many cells needs no coarser level
@@ -45,6 +51,7 @@ def fit(given: Settings, preset: Preset, training: Sequence[Sample], machine: Ma
     if not given.init:
         fitted |= _input_size(config, some, hurried)
     fitted |= _long_side(given, fitted)
+    fitted["value_range"] = given.value_range or _value_range(some, config.resize.value_range)
     resize = resize_of(given.over(Settings(**fitted)), config)
     if not given.init:
         sides = _box_sides(some, resize)
@@ -62,7 +69,8 @@ def resize_of(settings: Settings, config: ModelConfig) -> Resize:
     sides = {"short_side": settings.short_side, "long_side": settings.long_side}
     own = config.resize
     keep_size = own.keep_size and (own.short_side, own.long_side) == (settings.short_side, settings.long_side)
-    return replace(own, **sides, fixed=settings.size or own.fixed, method="pillow", keep_size=keep_size)
+    fixed, value_range = settings.size or own.fixed, settings.value_range or own.value_range
+    return replace(own, **sides, fixed=fixed, method="pillow", keep_size=keep_size, value_range=value_range)
 
 
 def config_of(settings: Settings, config: ModelConfig) -> ModelConfig:
@@ -82,6 +90,21 @@ def config_of(settings: Settings, config: ModelConfig) -> ModelConfig:
     per_level = min(MAX_ROWS, max(config.proposals_per_level, 4 * settings.max_detections if crowded else 0))
     config = replace(config, **own, resize=resize_of(settings, config), proposals_per_level=per_level)
     return config.adjusted(max_detections=settings.max_detections, proposals=settings.proposals)
+
+
+def _value_range(samples: Sequence[Sample], inherited: ValueRange | None) -> ValueRange | None:
+    """One that holds the deep pictures' values. A trained model keeps its own, unless they come from another camera."""
+
+    def extent_of(path: Path) -> ValueRange | None:
+        with suppress(UserError):  # the loader names a damaged file
+            return extent(np.asarray(decode(path)))
+        return None
+
+    deep = [sample.image for sample in samples if is_deep(sample.image)]
+    if not (extents := list(filter(None, prefetch(extent_of, spread(deep, DECODED_IMAGES))))):
+        return inherited
+    fitted = fit_range(extents)
+    return inherited if inherited and suits(inherited, fitted, min_shown=0.9) else fitted
 
 
 def _box_sides(samples: Sequence[Sample], resize: Resize) -> np.ndarray:

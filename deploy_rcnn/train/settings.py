@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from deploy_rcnn.config import MAX_BATCH, Size
+from deploy_rcnn.config import MAX_BATCH, Size, ValueRange
 from deploy_rcnn.description import FORMAT_VERSION, require_known_version
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import LIVE, PUBLISHED
@@ -38,6 +38,7 @@ class Settings:
     size: Size | None = None
     short_side: Count | None = None
     long_side: Count | None = None
+    value_range: ValueRange | None = None
     strides: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)] | None = None
     anchor_sizes: Annotated[tuple[tuple[Positive, ...], ...], msgspec.Meta(min_length=1)] | None = None
     anchor_ratios: Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)] | None = None

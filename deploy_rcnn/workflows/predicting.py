@@ -75,7 +75,7 @@ def stream_predictions(
                 if len(files) > 1:
                     log.warning("%s", found)
                 continue
-            prediction = Prediction(picture.file, found.from_score(threshold), picture.frame)
+            prediction = Prediction(picture.file, found.from_score(threshold), picture.frame, picture.time)
             add_rows(prediction, found)
             if drawing_paths:
                 add_drawing(prediction, picture.content)  # type: ignore[arg-type]
