@@ -3,6 +3,7 @@
 PyAV takes long to import, so it is imported where a video is opened.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -32,7 +33,6 @@ VIDEO_SUFFIXES = {
     ".wmv",
 }
 DEFAULT_RATE = 30.0
-FORMATS_WITH_DURATION = {"matroska", "mov", "flv"}  # for others FFmpeg estimates it, from the file as it is
 MIN_MISSING_SECONDS = 0.05  # an audio codec's delay makes a whole file seem up to this much short
 TICKS_A_SECOND = 60_000  # MPEG-4 allows up to 65,535, and this many suit every usual frame rate
 QUANTISER = 3  # from 1, the best, to 31
@@ -65,66 +65,82 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _rate(stream: Any) -> float:
-    rate = float(stream.average_rate or stream.guessed_rate or 0)
+    """AVI counts in its mean the empty frames with which it pads gaps."""
+    mean = None if stream.container.format.name == "avi" else stream.average_rate
+    rate = float(mean or stream.guessed_rate or 0)
     return rate if 0 < rate < 1000 else DEFAULT_RATE
+
+
+def _stated_frames(stream: Any) -> int:
+    """0 where the header does not say."""
+    if stream.container.format.name == "avi":
+        return round(stream.frames * stream.time_base * _rate(stream))
+    return stream.frames
 
 
 def length_and_rate(path: Path) -> tuple[int, float]:
     """An estimate of the number of frames, 0 for an unreadable file, and the mean frames a second."""
     with suppress(UserError), _opened(path) as (container, stream):
-        return stream.frames or max(0, round((container.duration or 0) / 1e6 * _rate(stream))), _rate(stream)
+        rate = _rate(stream)
+        return _stated_frames(stream) or max(0, round((container.duration or 0) / 1e6 * rate)), rate
     return 0, DEFAULT_RATE
 
 
 def timed_frames(path: Path) -> Iterator[Frame]:
     """A file that is damaged or cut short gives all the frames that it has, and then raises."""
-    import av
-
     with _opened(path) as (container, stream):
         stream.codec_context.thread_type = "AUTO"
         start, interval = (container.start_time or 0) / 1e6, 1 / _rate(stream)
-        count, time, end = 0, -interval, 0.0
+        is_avi = container.format.name == "avi"  # whose times are those of decoding, and late by a fixed delay
+        count, time = 0, -interval
+        ends: dict[int, float] = defaultdict(float)  # of each stream so far, in seconds
         damaged_at = matrix = None
-        is_avi = container.format.name == "avi"
-        for packet in container.demux():  # of every stream, since the stated duration is that of the longest
+        for packet in container.demux():
+            index = packet.stream.index
             if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
-                end = max(end, float((ticks + (packet.duration or 0)) * packet.time_base))
-            if packet.stream.index != stream.index:
-                continue
-            try:
-                frames = packet.decode()
-                damaged = packet.is_corrupt or any(frame.is_corrupt for frame in frames)
-            except av.FFmpegError:
-                frames, damaged = [], True
+                ends[index] = max(ends[index], float((ticks + (packet.duration or 0)) * packet.time_base))
+            frames, damaged = _decoded(packet) if index == stream.index else ([], False)
             if damaged and damaged_at is None:
                 damaged_at = max(time, 0)
             for frame in frames:
-                matrix = _display_matrix(frame) if matrix is None else matrix
                 ticks = frame.dts if is_avi else frame.pts
-                if is_avi and not count and ticks is not None:  # its times are of decoding, and late by a fixed delay
-                    start = float(ticks * stream.time_base)
+                if matrix is None:
+                    matrix = _display_matrix(frame)
+                    start = float((ticks or 0) * stream.time_base) if is_avi else start
                 time = time + interval if ticks is None else max(0.0, float(ticks * stream.time_base) - start)
                 count += 1
                 yield Frame(_upright(_pixels(frame), matrix), round(time, 6))
-        stated = _stated_end(container, stream)
+        missing = _missing_seconds(container, stream, ends)
+        read = f"{count} of {stated}" if (stated := _stated_frames(stream)) > count else str(count)
     if not count:
         raise UserError(f"Cannot read the video {path}: none of its frames decodes.")
-    if stated - end > max(MIN_MISSING_SECONDS, 1.5 * interval):
-        raise UserError(f"The video {path} is cut short: it ends after {count} frames, at {end:.2f} s of {stated:.2f}.")
+    if missing > max(MIN_MISSING_SECONDS, 1.5 * interval):
+        raise UserError(f"The video {path} is cut short: it ends after {read} frames, {missing:.2f} s early.")
     if damaged_at is not None:
-        raise UserError(
-            f"The video {path} is damaged or cut short from about {damaged_at:.2f} s. {count} frames were read."
-        )
+        raise UserError(f"The video {path} is damaged or cut short at about {damaged_at:.2f} s. It gave {read} frames.")
 
 
-def _stated_end(container: Any, stream: Any) -> float:
-    """In seconds, by the file's header. 0 where that does not say."""
+def _decoded(packet: Any) -> tuple[list[Any], bool]:
+    """The frames that a packet completes, and whether it is damaged."""
+    import av
+
+    try:
+        frames = packet.decode()
+    except av.FFmpegError:
+        return [], True
+    return frames, packet.is_corrupt or any(frame.is_corrupt for frame in frames)
+
+
+def _missing_seconds(container: Any, stream: Any, ends: dict[int, float]) -> float:
+    """Between the last packet and the end that the header states. The formats not named here state none."""
     kind = container.format.name.split(",")[0]
-    if kind == "avi":  # its count includes the empty frames that stand for dropped ones
-        return float(stream.frames * stream.time_base)
-    if kind not in FORMATS_WITH_DURATION or not container.duration:
-        return 0.0
-    return (container.duration + min(0, container.start_time or 0)) / 1e6
+    if kind == "avi" and stream.duration is not None:  # FFmpeg cuts the stated duration in step with the file's size
+        return float((stream.frames - stream.duration) * stream.time_base)
+    if kind == "mov" and stream.duration:
+        return float(stream.duration * stream.time_base) - ends[stream.index]
+    if kind in ("matroska", "flv") and container.duration:  # it is that of the longest stream, which may be the sound
+        return (container.duration + min(0, container.start_time or 0)) / 1e6 - max(ends.values(), default=0)
+    return 0.0
 
 
 def _pixels(frame: Any) -> np.ndarray:
@@ -172,16 +188,17 @@ def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Cal
     def encode(frame: av.VideoFrame | None) -> None:
         with reporting():
             for packet in stream.encode(frame):
-                packet.duration = interval  # it counts for the last frame only
+                packet.duration = interval  # it counts for the last frame, which lasts as long as the one before
                 container.mux(packet)
 
     def add(pixels: np.ndarray, time: float | None = None) -> None:
-        nonlocal last
+        nonlocal last, interval
         following = 0 if last is None else last + interval
         wanted = following if time is None else round(time * TICKS_A_SECOND)
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         frame.time_base = tick
-        frame.pts = last = wanted if last is None or wanted > last else following  # joined recordings may jump back
+        frame.pts = wanted if last is None or wanted > last else following  # joined recordings may jump back
+        interval, last = interval if last is None else frame.pts - last, frame.pts
         encode(frame)
 
     with drafts_of(path) as (draft,):

@@ -10,21 +10,18 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.TiffImagePlugin import AppendingTiffWriter
 
 from deploy_rcnn.config import Resize
 from deploy_rcnn.decoding import count_pages, decode, decode_pages, is_deep
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.preprocess import load_image, prepare, upright_size
 from deploy_rcnn.value_range import extent, fit_range
+from tests.support.deep_pictures import write_deep
 from tests.support.pictures import picture
 
 COLOUR = np.asarray(picture((96, 128)))
 GREY = np.asarray(picture((96, 128)).convert("L"))
-
-
-def write(path, pixels):
-    assert cv2.imwrite(str(path), pixels if pixels.ndim == 2 else pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
-    return path
 
 
 def seen(source, value_range=None):
@@ -62,7 +59,7 @@ def write_tiff(path, pixels, planar=False, orientation=1):
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pnm"])
 @pytest.mark.parametrize("bits", [10, 12, 14, 16])
 def test_any_bit_depth_is_seen_as_in_8_bits_and_a_guess_is_named(tmp_path, caplog, pixels, suffix, bits):
-    path = write(tmp_path / f"a{suffix}", (pixels / 255 * (2**bits - 1)).round().astype("u2"))
+    path = write_deep(tmp_path / f"a{suffix}", (pixels / 255 * (2**bits - 1)).round().astype("u2"))
     assert is_deep(path)
     for source in (path, path.read_bytes(), Image.open(path)):
         np.testing.assert_array_equal(seen(source, (0, 2**bits - 1)), as_rgb(pixels))
@@ -113,7 +110,7 @@ def test_deep_colour_is_turned_upright_as_8_bits_are(tmp_path, orientation):
     exif[0x0112] = orientation
     Image.fromarray(COLOUR).save(tmp_path / "shallow.png", exif=exif)
     expected = seen(tmp_path / "shallow.png")
-    png, chunk = write(tmp_path / "a.png", COLOUR.astype("u2") * 16).read_bytes(), b"eXIf" + exif.tobytes()[6:]
+    png, chunk = write_deep(tmp_path / "a.png", COLOUR.astype("u2") * 16).read_bytes(), b"eXIf" + exif.tobytes()[6:]
     chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
     (tmp_path / "a.png").write_bytes(png[:33] + chunk + png[33:])
     tiffs = [write_tiff(tmp_path / f"{x}.tif", COLOUR.astype(x) * 16, orientation=orientation) for x in ("u2", "f4")]
@@ -138,7 +135,7 @@ def test_lines_on_a_transparent_ground_are_seen(tmp_path, kind, ink, ground):
     source[..., 3] = 255 * np.eye(16)
     path = tmp_path / ("a.gif" if kind == "gif" else "a.png")
     if kind == "deep":
-        source = write(path, source.astype("u2") * 257)
+        source = write_deep(path, source.astype("u2") * 257)
     elif kind in ("P", "gif"):
         indexed = Image.fromarray(np.eye(16, dtype="u1"))
         indexed.putpalette([ink] * 6)
@@ -170,8 +167,6 @@ def test_every_deep_page_is_read(tmp_path, pixels):
 
 
 def test_thumbnails_and_a_phones_second_frame_are_not_pages(tmp_path):
-    from PIL.TiffImagePlugin import AppendingTiffWriter
-
     with AppendingTiffWriter(tmp_path / "a.tif", new=True) as file:
         for size, kind in (((24, 32), 1), ((96, 128), 0), ((48, 64), 1)):
             picture(size).save(file, "TIFF", tiffinfo={254: kind})
@@ -195,7 +190,7 @@ def test_100_megapixels_give_no_warning_and_the_programs_own_pillow_still_does(t
 
 def test_another_thread_is_still_warned_while_we_read(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10_000)
-    content, opened, original = write(tmp_path / "a.png", GREY).read_bytes(), [], Image.open
+    content, opened, original = write_deep(tmp_path / "a.png", GREY).read_bytes(), [], Image.open
 
     def open_here_and_in_another_thread(file):
         (thread := threading.Thread(target=lambda: opened.append(original(io.BytesIO(content))))).start()

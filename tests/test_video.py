@@ -103,7 +103,7 @@ def test_a_title_in_latin_1_does_not_stop_a_video(tmp_path):
 
 def test_frames_of_an_odd_size_are_written_at_their_times_even_if_the_clock_jumps_back(tmp_path):
     with video_writer(tmp_path / "v.mp4", 10, (33, 47)) as add:
-        for time in (0, 0.04, 3, 1):
+        for time in (0, 3, 3.04, 1):
             add(FRAMES[0][:33, :47], time)
     frames = list(timed_frames(tmp_path / "v.mp4"))
-    assert [(x.time, x.pixels.shape) for x in frames] == [(time, (33, 47, 3)) for time in (0, 0.04, 3, 3.1)]
+    assert [(x.time, x.pixels.shape) for x in frames] == [(time, (33, 47, 3)) for time in (0, 3, 3.04, 3.08)]
