@@ -100,10 +100,12 @@ def _lowerings(job: BuildJob, asked: str | None) -> list[str]:
 def _check_images(job: BuildJob, files: Sequence[Path]) -> list[ImageSource]:
     """Each is read here first, so that a damaged one is not taken for a lowering's failure."""
     images: list[ImageSource] = [*(spread(files, CHECK_IMAGES) or drawn_pictures(CHECK_IMAGES))]
+    value_range = description_of(job.model).config.resize.value_range
     for image in images:
-        load_image(image)
+        load_image(image, value_range)
     # The images may all be of one shape, and every profile has kernels of its own.
-    return images + [load_image(image).resize(size[::-1]) for size in job.shapes.input_sizes for image in images[:2]]
+    pictures = [load_image(image, value_range) for image in images[:2]]
+    return images + [picture.resize(size[::-1]) for size in job.shapes.input_sizes for picture in pictures]
 
 
 def _through_gate(candidate: Candidate, reduction: Reduction) -> Candidate:

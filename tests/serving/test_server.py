@@ -66,9 +66,9 @@ def server(trained, tmp_path_factory):
 
 def run_client(server, name, *arguments):
     """As a user would, where deploy_rcnn cannot be imported."""
-    alone = "import runpy, sys; sys.modules['deploy_rcnn'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    command = [sys.executable, "-c", alone, server.root / name / "client.py", "--url", server.url, *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    alone = "import runpy, sys; sys.modules['deploy_rcnn'] = None; runpy.run_path('client.py', run_name='__main__')"
+    command = [sys.executable, "-c", alone, "--url", server.url, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=server.root / name)
 
 
 def assert_as_the_detector(server, name, images, results):
@@ -88,8 +88,11 @@ def batches_so_far(server, name):
 
 def detect_at_once(server, name, images):
     """The client's results with a thread for each image, and the count of the server's calls by batch size."""
-    detect = runpy.run_path(server.root / name / "client.py")["detect"]
-    model, barrier = json.loads((server.root / name / "model.json").read_bytes()), Barrier(len(images))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(server.root / name)  # as Python does for a script
+        client = runpy.run_path(server.root / name / "client.py")
+    detect, model = client["detect"], client["read_model"](server.root / name / "model.json")
+    barrier = Barrier(len(images))
 
     def infer(*request):
         barrier.wait(60)  # so that resizing does not spread the requests out

@@ -43,8 +43,8 @@ def test_an_engines_description_gives_its_shapes_and_a_newer_one_is_refused():
     described = parse_stored(text, EngineDescription, path)
     assert described.shapes.profiles == [((2, 64, 96), (2, 64, 96)), ((2, 96, 64), (2, 96, 64))]
     assert (described.model.precision, described.lowering) == ("fp32", "plugin-free")
-    with pytest.raises(UserError, match=r"model\.engine\.json has format version 2"):
-        parse_stored(text.replace('"format_version": 1', '"format_version": 2'), EngineDescription, path)
+    with pytest.raises(UserError, match=r"model\.engine\.json has format version 99"):
+        parse_stored(text.replace('"format_version": 1', '"format_version": 99'), EngineDescription, path)
 
 
 def edited(source, folder, old, new):
@@ -56,8 +56,8 @@ def edited(source, folder, old, new):
 
 @pytest.mark.parametrize(("name", "load"), [("best", load_checkpoint), ("last", load_state)])
 def test_a_newer_checkpoint_or_run_is_refused_by_name(tmp_path, name, load):
-    path = edited(RUN / f"{name}.safetensors", tmp_path, '"format_version":1', '"format_version":2')
-    with pytest.raises(UserError, match=f"{name}.safetensors has format version 2"):
+    path = edited(RUN / f"{name}.safetensors", tmp_path, '"format_version":1', '"format_version":99')
+    with pytest.raises(UserError, match=f"{name}.safetensors has format version 99"):
         load(path)
 
 
