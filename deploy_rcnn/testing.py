@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from deploy_rcnn.files import PathLike
+from deploy_rcnn.model_files import ModelSource
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.workflows import parity
 
 
 def assert_parity(
-    reference: PathLike, *candidates: PathLike, data: PathLike | Sequence[ImageSource] | None = None, **options: Any
+    reference: ModelSource,
+    *candidates: ModelSource,
+    data: PathLike | Sequence[ImageSource] | None = None,
+    **options: Any,
 ) -> None:
     """Fail, naming the stage and the likely cause, unless every candidate finds what the reference finds.
 

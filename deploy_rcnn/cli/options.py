@@ -57,11 +57,15 @@ def parse_classes(text: str | None) -> tuple[str, ...] | None:
     return tuple(read_lines(Path(text)))
 
 
-def _numbers(text: str, option: str) -> tuple[float, ...]:
+def _numbers(text: str, option: str, above: float = 0) -> tuple[float, ...]:
     with suppress(ValueError):
-        if all(0 < number < math.inf for number in map(float, text.split(","))):
+        if all(above < number < math.inf for number in map(float, text.split(","))):
             return tuple(map(float, text.split(",")))
-    raise UserError(f"{option} takes positive numbers between commas, not '{text}'.")
+    raise UserError(f"{option} takes {'positive ' if above == 0 else ''}numbers between commas, not '{text}'.")
+
+
+def _built_with(metavar: str, meaning: str) -> Any:
+    return Option(metavar=metavar, help=meaning, rich_help_panel="What a torchvision state dict does not show")
 
 
 def _hints(
@@ -71,14 +75,39 @@ def _hints(
     variant: Annotated[
         str | None, Option(metavar="800|320|pytorch|caffe", help="Import: which MobileNet or ResNet style.")
     ] = None,
-    anchor_sizes: Annotated[str | None, Option(metavar="16,32/64,128", help="Import: torchvision's, by level.")] = None,
-    anchor_ratios: Annotated[str | None, Option(metavar="0.5,1,2", help="Import: torchvision's.")] = None,
-    min_size: Annotated[int | None, Option(metavar="N", min=1, help="Import: the short side after resizing.")] = None,
+    min_size: Annotated[
+        int | None, Option(metavar="N", min=0, help="Import: the short side after resizing; 0 for no resizing.")
+    ] = None,
     max_size: Annotated[int | None, Option(metavar="N", min=1, help="Import: the limit on the long side.")] = None,
+    weights: Annotated[str | None, Option(metavar="KEY", help="Import: which set of weights, as model_ema.")] = None,
+    anchor_sizes: Annotated[str | None, _built_with("16,32/64,128", "The anchors' sizes, by level.")] = None,
+    anchor_ratios: Annotated[str | None, _built_with("0.5,1,2", "The anchors' aspect ratios.")] = None,
+    image_mean: Annotated[str | None, _built_with("R,G,B", "The mean of pixels from 0 to 1.")] = None,
+    image_std: Annotated[str | None, _built_with("R,G,B", "Their standard deviation.")] = None,
+    output_stride: Annotated[int | None, _built_with("16|8", "Dilation in the ResNet's last stage, or two.")] = None,
+    norm_eps: Annotated[float | None, _built_with("X", "The batch norms' eps.")] = None,
+    rpn_pre_nms_top_n: Annotated[int | None, _built_with("N", "Proposals a level, before NMS.")] = None,
+    rpn_post_nms_top_n: Annotated[int | None, _built_with("N", "Proposals after NMS.")] = None,
+    rpn_nms_thresh: Annotated[float | None, _built_with("IOU", "Of the proposals' NMS.")] = None,
+    rpn_score_thresh: Annotated[float | None, _built_with("X", "The lowest score of a proposal.")] = None,
+    box_score_thresh: Annotated[float | None, _built_with("X", "The lowest score of a detection.")] = None,
+    box_nms_thresh: Annotated[float | None, _built_with("IOU", "Of the detections' NMS.")] = None,
+    box_detections_per_img: Annotated[int | None, _built_with("N", "The most detections an image.")] = None,
+    bbox_reg_weights: Annotated[str | None, _built_with("10,10,5,5", "The weights of the box head's deltas.")] = None,
+    sampling_ratio: Annotated[int | None, _built_with("N", "ROIAlign's samples a bin side.")] = None,
+    canonical_scale: Annotated[
+        float | None, _built_with("N", "The side of a box that is cropped at stride 16.")
+    ] = None,
 ) -> ImportHints:
-    sizes = tuple(_numbers(row, "--anchor-sizes") for row in anchor_sizes.split("/")) if anchor_sizes else None
-    ratios = _numbers(anchor_ratios, "--anchor-ratios") if anchor_ratios else None
-    return ImportHints(config, parse_classes(classes), boxes_only, variant, sizes, ratios, min_size, max_size)
+    values = dict(locals())
+    for name in ("anchor_ratios", "image_mean", "image_std", "bbox_reg_weights"):
+        if values[name] is not None:
+            values[name] = _numbers(
+                values[name], f"--{name.replace('_', '-')}", -math.inf if name == "image_mean" else 0
+            )
+    if anchor_sizes is not None:
+        values["anchor_sizes"] = tuple(_numbers(row, "--anchor-sizes") for row in anchor_sizes.split("/"))
+    return ImportHints(**values | {"classes": parse_classes(classes)})
 
 
 def with_import_options(command: Callable[..., None]) -> Callable[..., None]:

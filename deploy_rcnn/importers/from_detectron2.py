@@ -80,7 +80,12 @@ def read_detectron2(path: Path, tensors: dict[str, Tensor], _content: Any, hints
     sides = cfg.get("INPUT.MIN_SIZE_TEST", 800), cfg.get("INPUT.MAX_SIZE_TEST", 1333)
     config = ModelConfig(
         **layers,
-        resize=Resize(min(sides), sides[1], pad_multiple=32 if layers["pyramid"] else 1),
+        resize=Resize(
+            min(sides[0] or 800, sides[1]),
+            sides[1],
+            pad_multiple=32 if layers["pyramid"] else 1,
+            keep_size=not sides[0],
+        ),
         pixel_mean=tuple(mean[::-1] if bgr else mean),
         pixel_std=tuple(std[::-1] if bgr else std),
         strides=(4, 8, 16, 32) if layers["pyramid"] else (16,),

@@ -1,14 +1,14 @@
 """MMDetection 2 and 3: ResNet and ResNeXt with FPN, with the class names and the config that the checkpoint holds."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from deploy_rcnn.config import ModelConfig, Resize
+from deploy_rcnn.config import ModelConfig
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import ImportHints
+from deploy_rcnn.importers.mmdetection_pipeline import PIXELS, read_pixels, read_resize
 from deploy_rcnn.importers.python_config import read_python_config
 from deploy_rcnn.importers.settings import ABOVE_ZERO, Settings
 from deploy_rcnn.importers.weights import Foreign, Weights, layer_settings
@@ -18,12 +18,9 @@ MARK = "rpn_head.rpn_"
 HEAD = "model.roi_head.bbox_head"
 CROPS = "model.roi_head.bbox_roi_extractor"
 ANCHORS = "model.rpn_head.anchor_generator"
-PIXELS: dict[str, Any] = {  # mean, deviation, and whether they are in RGB order
-    "pytorch": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375], True),
-    "caffe": ([103.53, 116.28, 123.675], [1, 1, 1], False),
-}
 SUPPORTED = {  # the first value is MMDetection's default
     "model.type": ("FasterRCNN", "MaskRCNN"),
+    "model.data_preprocessor.type": ("DetDataPreprocessor",),
     "model.backbone.type": ("ResNet", "ResNeXt"),
     "model.backbone.strides": ([1, 2, 2, 2],),
     "model.backbone.dilations": ([1, 1, 1, 1],),
@@ -102,7 +99,7 @@ def read_mmdetection(path: Path, tensors: dict[str, Tensor], content: Any, hints
     if not weights.has("pyramid.laterals.0"):
         raise UserError(f"{path} has no feature pyramid. Of MMDetection's models, only those with FPN are supported.")
     style = cfg.choice("model.backbone.style", "pytorch", "caffe")
-    mean, std, rgb = _pixels(cfg, style)
+    mean, std, rgb = read_pixels(cfg, style)
     bases = cfg.find(f"{ANCHORS}.base_sizes") or (4, 8, 16, 32, 64)
     stds = cfg.get(f"{HEAD}.bbox_coder.target_stds", [0.1, 0.1, 0.2, 0.2])
     layer = f"{CROPS}.roi_layer"
@@ -110,7 +107,7 @@ def read_mmdetection(path: Path, tensors: dict[str, Tensor], content: Any, hints
     rcnn = "test_cfg.rcnn"
     config = ModelConfig(
         **layer_settings(weights, stride_in_1x1=style == "caffe"),
-        resize=_resize(cfg, hints),
+        resize=read_resize(cfg, hints),
         pixel_mean=tuple(mean if rgb else mean[::-1]),
         pixel_std=tuple(std if rgb else std[::-1]),
         anchor_sizes=tuple(tuple(base * scale for scale in cfg.get(f"{ANCHORS}.scales", [8])) for base in bases),
@@ -154,51 +151,3 @@ def _settings(path: Path, meta: dict[str, Any], hints: ImportHints) -> Settings:
             "give the backbone's style with --variant pytorch or --variant caffe."
         )
     return Settings(path, {"model": {"backbone": {"style": hints.variant}}})
-
-
-def _steps(pipeline: Any) -> Iterator[dict[str, Any]]:
-    for step in pipeline or ():
-        yield step
-        yield from _steps(step.get("transforms"))
-
-
-def _test_pipeline(cfg: Settings) -> dict[str, Settings]:
-    paths = ("test_dataloader.dataset.pipeline", "data.test.pipeline", "test_pipeline")
-    steps = _steps(next(filter(None, map(cfg.find, paths)), None))
-    return {str(step["type"]).rpartition(".")[2]: Settings(cfg.source, step) for step in steps}
-
-
-def _pixels(cfg: Settings, style: str) -> tuple[Any, Any, bool]:
-    if cfg.find("model.data_preprocessor"):
-        cfg.choice("model.data_preprocessor.pad_value", 0)
-        cfg.choice("model.data_preprocessor.pad_size_divisor", 32)
-        mean, std, swap = (cfg.find(f"model.data_preprocessor.{key}") for key in ("mean", "std", "bgr_to_rgb"))
-        return mean or [0, 0, 0], std or [1, 1, 1], bool(swap)
-    if normalise := _test_pipeline(cfg).get("Normalize"):
-        return normalise.find("mean"), normalise.find("std"), normalise.choice("to_rgb", True, False)
-    cfg.defaulted["pixel statistics"] = PIXELS[style][:2]
-    return PIXELS[style]
-
-
-def _resize(cfg: Settings, hints: ImportHints) -> Resize:
-    steps = _test_pipeline(cfg)
-    scale = None
-    if not (hints.min_size and hints.max_size):
-        if "Resize" in steps:
-            if not steps["Resize"].find("keep_ratio"):
-                raise UserError(
-                    f"The config in {cfg.source} stretches images (keep_ratio is off), which is not supported. "
-                    "--min-size and --max-size resize them in proportion instead."
-                )
-            steps["Resize"].choice("interpolation", "bilinear")
-            scale = steps["Resize"].find("scale") or steps["Resize"].find("img_scale")
-        if "MultiScaleFlipAug" in steps:
-            steps["MultiScaleFlipAug"].choice("flip", False)
-            scale = steps["MultiScaleFlipAug"].find("img_scale")
-        if scale and isinstance(scale[0], list):
-            if len(scale) > 1:
-                raise UserError(f"The config in {cfg.source} tests at several scales. Give --min-size and --max-size.")
-            scale = scale[0]
-        scale = scale or cfg.get("image scale", (1333, 800))
-    pillow = "Resize" in steps and steps["Resize"].find("backend") == "pillow"
-    return Resize(min(scale or (800,)), max(scale or (1333,)), method="pillow" if pillow else "opencv")

@@ -2,18 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from deploy_rcnn.config import TORCHVISION_MOBILENET, ModelConfig, Resize
+from deploy_rcnn.config import TORCHVISION_MOBILENET, ModelConfig, Resize, check_range
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import sha256
 from deploy_rcnn.import_hints import PUBLISHED, ImportHints
 from deploy_rcnn.importers.coco import COCO_SLOTS
+from deploy_rcnn.importers.module_tree import attributes, class_name, walk
 from deploy_rcnn.importers.weights import OUR_EPS, Foreign, Weights, layer_settings
 
 MARK = "rpn.head."
@@ -34,6 +35,26 @@ NAMES = {
 OLD_NAMES = {
     r"^(backbone\.fpn\.\w+_blocks\.\d)\.(weight|bias)$": r"\1.0.\2",
     r"^(rpn\.head\.conv)\.(weight|bias)$": r"\1.0.0.\2",
+}
+SETTINGS = {  # the hints that are fields of our config as they are
+    "rpn_pre_nms_top_n": "proposals_per_level",
+    "rpn_post_nms_top_n": "proposals",
+    "rpn_nms_thresh": "proposal_nms_iou",
+    "rpn_score_thresh": "proposal_score_threshold",
+    "box_score_thresh": "score_threshold",
+    "box_nms_thresh": "nms_iou",
+    "box_detections_per_img": "max_detections",
+    "bbox_reg_weights": "delta_weights",
+    "sampling_ratio": "sampling_ratio",
+    "canonical_scale": "canonical_size",
+}
+HINTS = {"variant", "anchor_sizes", "anchor_ratios", "image_mean", "image_std", "output_stride", "norm_eps", *SETTINGS}
+HOLDERS = {  # the modules that a whole model's settings are read from, and what shows each to be of the right kind
+    "transform": ("min_size", "max_size", "image_mean", "image_std"),
+    "rpn": ("_pre_nms_top_n", "_post_nms_top_n", "nms_thresh", "min_size"),
+    "rpn.anchor_generator": ("sizes", "aspect_ratios"),
+    "roi_heads": ("box_coder", "score_thresh", "nms_thresh", "detections_per_img"),
+    "roi_heads.box_roi_pool": ("featmap_names", "sampling_ratio"),
 }
 
 
@@ -75,8 +96,33 @@ def _architecture(weights: Weights) -> dict[str, Any]:
             f"{weights.source} has a backbone that is not supported: only ResNet, ResNeXt and "
             "MobileNetV3-Large with FPN are."
         )
+    if "resnet" in layers and any(coarse != 2 * fine for fine, coarse in pairwise(layers["strides"])):
+        raise UserError(f"{weights.source} has a pyramid that skips a stage of its ResNet, which is not supported.")
     crop_size = math.isqrt(weights["box_head.trunk.0.weight"].shape[1] // layers["pyramid_width"])
     return layers | {"crop_size": crop_size}
+
+
+def _dilated(source: Any, config: ModelConfig, output_stride: int) -> ModelConfig:
+    if output_stride not in (8, 16, 32):
+        raise UserError(
+            f"--output-stride is 16 if a ResNet's last stage is dilated, 8 if two are; not {output_stride}."
+        )
+    if output_stride == 32:
+        return config
+    if not config.resnet or config.backbone != "resnet50" or config.strides[-1] != 32:
+        raise UserError(f"Dilation is supported in a bottleneck ResNet with all four stages, and {source} has none.")
+    strides = tuple(min(stride, output_stride) for stride in config.strides)
+    return replace(config, strides=strides, resnet=replace(config.resnet, output_stride=output_stride))  # type: ignore[arg-type]
+
+
+def _in_grey_levels(values: Any) -> Any:
+    """One value stands for all three channels."""
+    levels = tuple(round(255 * float(x), 6) for x in values)
+    return levels * 3 if len(levels) == 1 else levels
+
+
+def _joined(values: Any, scale: float = 1) -> str:
+    return ",".join(f"{value / scale:g}" for value in values)
 
 
 def read_torchvision(path: Path, tensors: dict[str, Tensor], _content: Any, hints: ImportHints) -> Foreign:
@@ -99,15 +145,15 @@ def read_torchvision(path: Path, tensors: dict[str, Tensor], _content: Any, hint
     elif hints.variant:
         raise UserError(f"{path} is not one of torchvision's MobileNet detectors, so --variant has no use.")
     config = _with_anchors(config, weights, hints)
+    given = {field: getattr(hints, hint) for hint, field in SETTINGS.items() if hint in hints.given()}
+    for field, values in (("pixel_mean", hints.image_mean), ("pixel_std", hints.image_std)):
+        if values is not None:
+            given[field] = _in_grey_levels(values)
+    config = _dilated(path, replace(config, **given), 32 if hints.output_stride is None else hints.output_stride)
     eps = 0.0 if published == "fasterrcnn_resnet50_fpn" else OUR_EPS
-    sides = hints.min_size or config.resize.short_side, hints.max_size or config.resize.long_side
-    remarks.append(
-        "a state dict holds no settings, so these are torchvision's defaults or your options: "
-        f"sides of {sides[0]} and at most {sides[1]}, ImageNet's pixel statistics, anchor sizes "
-        f"{'/'.join(','.join(f'{size:g}' for size in row) for row in config.anchor_sizes)} and ratios "
-        f"{','.join(f'{ratio:g}' for ratio in config.anchor_ratios)}, {config.proposals} proposals, scores above "
-        f"{config.score_threshold}, NMS at {config.nms_iou}, {config.max_detections} detections, batch norm eps {eps:g}"
-    )
+    eps = eps if hints.norm_eps is None else hints.norm_eps
+    check_range("norm_eps", eps, 0, 1)
+    remarks.append(_assumptions(config, eps, hints))
     classes = COCO_SLOTS if published else None
     return Foreign("torchvision", weights, config, classes, remarks, background_first=True, eps=lambda _: eps)
 
@@ -128,27 +174,44 @@ def _with_anchors(config: ModelConfig, weights: Weights, hints: ImportHints) -> 
     return replace(config, anchor_sizes=sizes, anchor_ratios=ratios)
 
 
-def _modules(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`named_modules`, for a pickled model too, which has attributes and no methods."""
-    yield prefix, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _modules(child, f"{prefix}{name}.")
+def _assumptions(config: ModelConfig, eps: float, hints: ImportHints) -> str:
+    resize = hints.resized(config.resize)
+    dilation = config.resnet.output_stride if config.resnet else 32
+    settings = (
+        "no resizing" if resize.keep_size else f"sides of {resize.short_side} and at most {resize.long_side}",
+        f"image mean {_joined(config.pixel_mean, 255)} and std {_joined(config.pixel_std, 255)}",
+        "no dilation" if dilation == 32 else f"dilation from stride {dilation}",
+        f"batch norm eps {eps:g}",
+        f"anchor sizes {'/'.join(map(_joined, config.anchor_sizes))} and ratios {_joined(config.anchor_ratios)}",
+        f"{config.proposals_per_level} proposals a level and {config.proposals} after NMS at {config.proposal_nms_iou}",
+        f"proposal scores from {config.proposal_score_threshold:g}",
+        f"ROIAlign on every level with sampling ratio {config.sampling_ratio} and scale {config.canonical_size:g}",
+        f"box weights {_joined(config.delta_weights)}",
+        f"scores above {config.score_threshold}, NMS at {config.nms_iou}, {config.max_detections} detections",
+    )
+    return (
+        "a state dict shows neither code nor settings, so torchvision's own modules are assumed, with its defaults or "
+        f"your options: {', '.join(settings)}"
+    )
 
 
-def detectors_in(module: Any) -> list[Any]:
-    return [inner for _, inner in _modules(module) if {"transform", "rpn", "roi_heads"} <= set(inner._modules)]
+def _output_stride(modules: dict[str, Any]) -> int:
+    def strides(stage: int) -> bool:
+        layers = (modules.get(f"backbone.body.layer{stage}.0.{name}.") for name in ("conv2", "downsample.0"))
+        return any(attributes(layer).get("stride") != (1, 1) for layer in layers)
+
+    return 32 if strides(4) or "backbone.body.layer4.0.conv3." not in modules else 16 if strides(3) else 8
 
 
-def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
-    """`wrapped` is a torchvision detector, or any module with one inside."""
-    found = detectors_in(wrapped)
-    if len(found) != 1:
-        raise UserError(f"{source} holds {len(found)} torchvision Faster R-CNNs, not one.")
-    (model,) = found
-    modules = dict(_modules(model))
+def read_whole_model(source: Any, model: Any, hints: ImportHints) -> Foreign:
+    """The tensors and the settings. Whether its modules are the stock ones is for `module_diff` to say."""
+    modules = {"".join(f"{name}." for name in path): module for path, module in walk(model)}
     held = ((prefix, {**module._parameters, **module._buffers}) for prefix, module in modules.items())
     tensors = {prefix + name: x.detach().cpu() for prefix, own in held for name, x in own.items() if x is not None}
+    for path, settings in HOLDERS.items():
+        holder = modules.get(f"{path}.")
+        if missing := [name for name in settings if name not in attributes(holder)]:
+            raise UserError(f"{source} cannot be reproduced: {path} is {class_name(holder)}, with no {missing[0]}.")
     weights = _weights(source, tensors)
     remarks = weights.leave_out_heads(r"roi_heads\.(mask|keypoint)_", hints.boxes_only)
     layers = _architecture(weights)
@@ -156,26 +219,21 @@ def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
     anchors = rpn.anchor_generator
     pool = heads.box_roi_pool
     levels = len(layers["strides"])
+    crop_levels = set(pool.featmap_names) & {*map(str, range(levels)), "pool"}
     unsupported = {
-        "a transform with fixed_size": getattr(transform, "fixed_size", None),
-        "a size_divisible other than 32": getattr(transform, "size_divisible", 32) != 32,
-        "dilated convolutions": any(getattr(module, "dilation", 1) not in (1, (1, 1)) for module in modules.values()),
-        "other anchor ratios on each level": len(set(map(tuple, anchors.aspect_ratios))) > 1,
-        "anchors that do not fit its pyramid": len(anchors.sizes) != levels + 1,
-        "crops from only some levels": not set(map(str, range(levels))) <= set(pool.featmap_names),
-        "crops from the pooled level": "pool" in pool.featmap_names,
-        "weights on its RPN's deltas": tuple(rpn.box_coder.weights) != (1, 1, 1, 1),
+        "other rpn.anchor_generator.aspect_ratios on each level": len(set(map(tuple, anchors.aspect_ratios))) > 1,
+        "rpn.anchor_generator.sizes that do not fit its pyramid": len(anchors.sizes) != levels + 1,
+        f"roi_heads.box_roi_pool.featmap_names {pool.featmap_names}, and not one for each stage under its pyramid": (
+            crop_levels != set(map(str, range(levels)))
+        ),
     }
     if problems := [problem for problem, present in unsupported.items() if present]:
         raise UserError(f"{source} has {problems[0]}, which is not supported.")
-    mean, std = (
-        tuple(round(255 * float(x), 6) for x in values) for values in (transform.image_mean, transform.image_std)
-    )
     config = ModelConfig(
         **layers,
         resize=Resize(min(transform.min_size[-1], transform.max_size), transform.max_size, method="torchvision"),
-        pixel_mean=mean,  # type: ignore[arg-type]
-        pixel_std=std,  # type: ignore[arg-type]
+        pixel_mean=_in_grey_levels(transform.image_mean),
+        pixel_std=_in_grey_levels(transform.image_std),
         anchor_sizes=tuple(map(tuple, anchors.sizes)),
         anchor_ratios=tuple(anchors.aspect_ratios[0]),
         proposal_score_threshold=getattr(rpn, "score_thresh", 0),
@@ -190,6 +248,7 @@ def read_whole_model(source: Any, wrapped: Any, hints: ImportHints) -> Foreign:
         nms_iou=heads.nms_thresh,
         max_detections=heads.detections_per_img,
     )
+    config = _dilated(source, config, _output_stride(modules))
     return Foreign(
         "torchvision", weights, config, None, remarks, background_first=True, eps=lambda name: modules[f"{name}."].eps
     )

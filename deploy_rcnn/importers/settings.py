@@ -1,6 +1,7 @@
 """Another framework's config, as nested dictionaries with that framework's defaults behind them."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,11 @@ from deploy_rcnn.errors import UserError
 
 ABOVE_ZERO = 1e-12
 """Their size filters keep what is above a limit, and ours what reaches it."""
+
+
+def without_scope(name: str) -> str:
+    """MMDetection's registries take `mmdet.FasterRCNN` for `FasterRCNN`. Another package's class is not theirs."""
+    return re.sub(r"^(mmdet|mmcv|mmengine)\.", "", name)
 
 
 @dataclass
@@ -36,6 +42,8 @@ class Settings:
         """A setting of which we reproduce only some values. The first is the framework's default."""
         value = self.find(path)
         value = supported[0] if value is None else list(value) if isinstance(value, tuple) else value
+        if path.endswith("type") and isinstance(value, str):
+            value = without_scope(value)
         if value not in supported:
             only = " or ".join(map(repr, supported))
             raise UserError(f"{self.source} sets {path} to {value!r}, which is not supported: only {only} is.")

@@ -71,7 +71,7 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _REAL:
             return lambda *arguments: _REAL[module, name](*arguments)  # type: ignore[operator]
-        return type(name, (Inert,), {})
+        return type(name, (Inert,), {"pickled_from": module})
 
 
 def as_tensor(value: Any) -> torch.Tensor | None:

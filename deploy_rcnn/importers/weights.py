@@ -18,11 +18,12 @@ NameTable = Mapping[str, str | Callable[..., str]]
 
 OUR_EPS = 1e-5
 STATISTICS = ("weight", "bias", "running_mean", "running_var")
+BOOKKEEPING = re.compile(r"(.*\.)?(ema_\w+|n_averaged|total_ops|total_params)|steps")  # of averaging and of profilers
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 8) -> str:
     names = sorted(names)
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @dataclass
@@ -65,8 +66,9 @@ class Weights:
         return [f"the {kinds} head is left out"] if extra else []
 
     def check_all_used(self) -> None:
-        if left := {name for name in self.tensors.keys() - self.used if not name.endswith("num_batches_tracked")}:
-            raise UserError(f"{self.source} has tensors that no supported Faster R-CNN has: {_listed(left)}.")
+        unused = {name for name in self.tensors.keys() - self.used if not BOOKKEEPING.fullmatch(name)}
+        if left := {name for name in unused if not name.endswith("num_batches_tracked")}:
+            raise UserError(f"{self.source} has tensors that no supported Faster R-CNN has: {listed(left)}.")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`parity`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,8 @@ from deploy_rcnn.detector import open_backend
 from deploy_rcnn.errors import UserError, require_torch
 from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import ENGINE, FOREIGN, check_hints, kind_of
-from deploy_rcnn.outputs import check_output
+from deploy_rcnn.model_files import ENGINE, FOREIGN, ModelSource, check_hints, is_live, kind_of, path_of
+from deploy_rcnn.outputs import check_output, is_ours
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.backend import Arrays, Backend
@@ -38,8 +38,8 @@ class Parity:
 
 
 def parity(
-    reference: PathLike,
-    *candidates: PathLike,
+    reference: ModelSource,
+    *candidates: ModelSource,
     data: PathLike | Sequence[ImageSource] | None = None,
     images: PathLike | None = None,
     stages: bool = False,
@@ -53,33 +53,34 @@ def parity(
     """Compare each candidate with the reference.
 
     Args:
-        reference: a model, a file from `save`, or a COCO results file. torchvision's weights run in its own model.
+        reference: a model, a file from `save`, or a COCO results file. Only a live torchvision model, or results that
+            the framework wrote, can verify an import.
         data: a data set, a folder of images, or a list of images. A file from `save` brings its own.
         stages: report each stage's error even on a pass.
         report: an HTML page to write.
         save: a .npz file to store the reference's inputs and outputs in. It needs no candidate.
         device: for checkpoints and ONNX files. An engine always takes the GPU.
     """
-    first = Path(reference)
-    paths = list(map(Path, candidates))
+    first = path_of(reference)
+    paths = list(map(path_of, candidates))
     is_recorded, is_saved = (first.suffix.lower() == suffix for suffix in (".json", saved.SUFFIX))
     _check_request(first, paths, data, optional_path(report), optional_path(save))
     for output, suffix in ((report, ".html"), (save, saved.SUFFIX)):
         if output:
             check_output(Path(output), suffix, inputs=[first, *paths, data], force=force)
-    check_hints(hints, *(paths if is_recorded or is_saved else [first, *paths]))
+    check_hints(hints, *(candidates if is_recorded or is_saved else [reference, *candidates]))
     origins = set()
-    real_framework = is_recorded
+    real_framework = is_live(reference) or (is_recorded and not is_ours(first))
 
-    def open_ours(path: Path, stages: bool) -> Backend:
-        backend = open_backend(path, None if kind_of(path) == ENGINE else device, stages, hints)
+    def open_ours(model: ModelSource, stages: bool) -> Backend:
+        backend = open_backend(model, None if kind_of(model) == ENGINE else device, stages, hints)
         origins.add(backend.description.imported_from)
         return backend
 
-    def contender(path: Path) -> Contender:
-        return Contender(path, partial(open_ours, path), cheap_stages=kind_of(path) != ENGINE)
+    def contender(model: ModelSource) -> Contender:
+        return Contender(path_of(model), partial(open_ours, model), cheap_stages=kind_of(model) != ENGINE)
 
-    others = list(map(contender, paths))
+    others = list(map(contender, candidates))
     place = Path(data) if isinstance(data, PathLike) else None
     labels = _labels(place, optional_path(images)) if report and place and not is_recorded else None
     watchers = [Findings(labels) for _ in others]
@@ -93,9 +94,7 @@ def parity(
         comparisons = [compare_recorded(first, results, dataset, other, progress) for other in others]
     else:
         sources: Any = find_unlabelled(place, optional_path(images)) if place else data
-        open_theirs = _real_torchvision(first, hints)
-        real_framework = open_theirs is not None
-        expected = Contender(first, open_theirs) if open_theirs else contender(first)
+        expected = _in_torchvision(reference, hints, sources) or contender(reference)
         if save:
             count = saved.save_reference(Path(save), expected, [*others, expected][0], sources, progress)
             log.info("Saved the reference's outputs on %d images in %s.", count, save)
@@ -118,10 +117,10 @@ def parity(
 
 
 def _warn_of_unverified_import(framework: str) -> None:
-    weights = "the original weights, or " if framework == "torchvision" else ""
+    live = "the live model, from Python; or " if framework == "torchvision" else ""
     log.warning(
-        f"The import from {framework} is not verified: every side here runs our version of the model. To verify it, "
-        f"make the reference {weights}a COCO results file that {framework} wrote for the same --data."
+        f"The import from {framework} is not verified: every side here comes from our own reading of the model. To "
+        f"verify it, make the reference {live}a COCO results file that {framework} wrote for the same --data."
     )
 
 
@@ -150,23 +149,29 @@ def _labels(data: Path, images: Path | None) -> Dataset | None:
         return None
 
 
-def _real_torchvision(path: Path, hints: ImportHints) -> Callable[[bool], Backend] | None:
-    if kind_of(path) != FOREIGN:
+def _in_torchvision(model: ModelSource, hints: ImportHints, images: Sequence[ImageSource]) -> Contender | None:
+    """A live model itself; or a file's weights in torchvision's modules, which shows only that they are converted."""
+    if kind_of(model) != FOREIGN:
         return None
+    path = path_of(model)
     require_torch(f"Reading {path}")
-    from deploy_rcnn.importers.recognise import as_our_model, read_foreign
-    from deploy_rcnn.importers.torchvision_backend import TorchvisionBackend
+    from deploy_rcnn.importers.recognise import run_import
+    from deploy_rcnn.importers.torchvision_backend import TorchvisionBackend, rebuild
 
-    foreign = read_foreign(path, hints)
-    if foreign.framework != "torchvision":
+    imported = run_import(path if isinstance(model, PathLike) else model, hints)
+    if imported.foreign.framework != "torchvision":
         return None
-    return partial(TorchvisionBackend, foreign, as_our_model(foreign, hints).description)
+    description = imported.model.description
+    if imported.live:
+        imported.live.check_inputs(images, description)
+    theirs = imported.live.model if imported.live else rebuild(imported.foreign)
+    return Contender(path, partial(TorchvisionBackend, theirs, description))
 
 
 def read_stages(
-    model: PathLike, image: ImageSource, *, device: str | None = None, hints: ImportHints = NO_HINTS
+    model: ModelSource, image: ImageSource, *, device: str | None = None, hints: ImportHints = NO_HINTS
 ) -> Arrays:
     """Every named tensor of a model on one image, as a batch of one, in the pixels of the network's input."""
-    check_hints(hints, Path(model))
-    with open_backend(Path(model), device, stages=True, hints=hints) as backend:
+    check_hints(hints, model)
+    with open_backend(model, device, stages=True, hints=hints) as backend:
         return infer(backend, [prepare_for(backend, image)])

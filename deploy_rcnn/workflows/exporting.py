@@ -11,7 +11,7 @@ from deploy_rcnn.config import Size
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model_files import ONNX, check_hints, kind_of, load_model
+from deploy_rcnn.model_files import ONNX, ModelSource, check_hints, kind_of, load_model, path_of
 from deploy_rcnn.outputs import check_output
 from deploy_rcnn.precision.gate import read_evidence
 from deploy_rcnn.precision.reduction import NEEDS_DATA, Reduction, check_request
@@ -19,13 +19,11 @@ from deploy_rcnn.progress import Progress, silent, step
 from deploy_rcnn.runtime.onnx_file import read_exported
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from deploy_rcnn.model.faster_rcnn import FasterRCNN
 
 
 def export(
-    model: PathLike | nn.Module,
+    model: ModelSource,
     output: PathLike,
     *,
     size: Size | None = None,
@@ -42,7 +40,8 @@ def export(
 ) -> Path:
     """Write a checkpoint, ours or another framework's, or a live torchvision model, as one ONNX file.
 
-    A setting that is not given stays as the model has it.
+    A setting that is not given stays as the model has it. A live model is first run as it is, and is refused
+    unless our version of it finds the same.
 
     Args:
         precision: "fp32", "fp16" or "int8". For the last two, `model` may also be an FP32 ONNX file.
@@ -58,11 +57,11 @@ def export(
     if precision == "fp32" and data is not None:
         raise UserError("--data is for --precision fp16 and int8. `deploy-rcnn parity` checks an FP32 export.")
     settings = {"size": size, "max_detections": max_detections, "proposals": proposals, "nms_iou": nms_iou}
-    if precision != "fp32" and isinstance(model, PathLike) and kind_of(Path(model)) == ONNX:
-        check_hints(hints, Path(model))
+    if precision != "fp32" and kind_of(model) == ONNX:
+        check_hints(hints, model)
         if names or any(value is not None for value in settings.values()):
             raise UserError(f"Only the precision of {model} can be changed.")
-        graph, description = read_exported(Path(model))
+        graph, description = read_exported(path_of(model))
         if description.precision != "fp32":
             raise UserError(f"{model} is already {description.precision}. Start from an FP32 export.")
         evidence = read_evidence(data, description.classes) if data is not None else None
@@ -78,14 +77,9 @@ def export(
     return output
 
 
-def _load(model: PathLike | nn.Module, hints: ImportHints, settings: dict[str, Any]) -> FasterRCNN:
-    if isinstance(model, PathLike):
-        check_hints(replace(hints, classes=None), Path(model))
-        loaded = load_model(Path(model), hints)
-    else:
-        from deploy_rcnn.importers import import_model
-
-        loaded = import_model(model, hints)
+def _load(model: ModelSource, hints: ImportHints, settings: dict[str, Any]) -> FasterRCNN:
+    check_hints(replace(hints, classes=None), model)
+    loaded = load_model(model, hints)
     from deploy_rcnn.model.faster_rcnn import redescribed
 
     stored, names = loaded.description, hints.classes
