@@ -4,13 +4,16 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import overload
 
+from deploy_rcnn.decoding import Encoded
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, ONNX, ModelSource, check_hints, kind_of, load_model, path_of
+from deploy_rcnn.predictions.inputs import images_to_stream
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect
+from deploy_rcnn.threads import limit_threads
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,7 @@ class Detector:
         threshold: the lowest score to return. By default, all that the model keeps.
         hints: for another framework's checkpoint, what its file does not say.
         precision: for a checkpoint, "fp16" or "bf16" in place of "fp32". Boxes and scores are FP32 in each.
+        threads: how many CPU threads decode, and how many compute. By default, one a core.
     """
 
     def __init__(
@@ -81,11 +85,13 @@ class Detector:
         threshold: float | None = None,
         hints: ImportHints = NO_HINTS,
         precision: str | None = None,
+        threads: int | None = None,
     ) -> None:
         check_threshold(threshold or 0)
         check_hints(hints, model)
         self.threshold = threshold
-        self._backend: Backend | None = open_backend(model, device, hints=hints, precision=precision)
+        with limit_threads(threads):
+            self._backend: Backend | None = open_backend(model, device, hints=hints, precision=precision)
         self.classes = self._backend.description.classes
 
     @overload
@@ -93,15 +99,15 @@ class Detector:
     @overload
     def __call__(self, images: list | tuple) -> list[Detections]: ...
     def __call__(self, images: ImageSource | list | tuple) -> Detections | list[Detections]:
-        """Takes a path, a PIL image or an RGB array; a list of them, or a [B, H, W, 3] array, gives a list."""
+        """Takes a path, a file's bytes, a PIL image or an RGB array. A list or a [B, H, W, 3] array gives a list."""
         several = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
         return list(self.stream(images)) if several else self([images])[0]  # type: ignore[arg-type]
 
-    def stream(self, images: Iterable[ImageSource]) -> Iterator[Detections]:
-        """The same for any number of images, one result at a time."""
+    def stream(self, images: Iterable[ImageSource] | Encoded) -> Iterator[Detections]:
+        """One result at a time: for each of many images, or for all in one video, TIFF, folder or glob."""
         if (backend := self._backend) is None:
             raise UserError("This detector is closed.")
-        return (found.from_score(self.threshold or 0) for found in detect(backend, images))
+        return (found.from_score(self.threshold or 0) for found in detect(backend, images_to_stream(images)))
 
     def close(self) -> None:
         """Free the model, and its GPU memory."""

@@ -11,7 +11,8 @@ from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
-from deploy_rcnn.model.backend import find_device, without_tf32
+from deploy_rcnn.model.backend import find_device
+from deploy_rcnn.model.fp32 import without_tf32
 from deploy_rcnn.model.rpn import Proposals
 from deploy_rcnn.model_files import ModelSource, check_hints, load_model
 from deploy_rcnn.ops import kernels
@@ -40,7 +41,8 @@ class ProposalGenerator(_Stage):
         image, pyramid, sizes = self._features(source)
         found = self._model.rpn(pyramid, image.input_size, sizes).proposals
         boxes, scores = (x[found.real].cpu().numpy() for x in (found.boxes, found.logits.sigmoid()))
-        return Detections(image.to_original(boxes), scores, np.zeros(len(scores), np.int32), ("object",))
+        labels, value_range = np.zeros(len(scores), np.int32), self._model.description.config.resize.value_range
+        return Detections(image.to_original(boxes), scores, labels, ("object",), value_range=value_range)
 
 
 class FastRCNN(_Stage):
@@ -61,4 +63,5 @@ class FastRCNN(_Stage):
         outputs = self._model.box_head.detect(self._model.box_head(pyramid, rows.boxes), rows, sizes)
         arrays = {name: x.cpu().numpy() for name, x in zip(contract.OUTPUTS, outputs, strict=True)}
         (found,) = unpack(arrays, self._model.description.classes)
-        return replace(found, boxes=image.to_original(found.boxes))
+        value_range = self._model.description.config.resize.value_range
+        return replace(found, boxes=image.to_original(found.boxes), value_range=value_range)

@@ -17,7 +17,7 @@ from deploy_rcnn.import_hints import ImportHints
 from deploy_rcnn.text_files import read_lines
 
 EXIT_STATUS = {"pass": 0, "saved": 0, "fail": 1, "inconclusive": 3}
-DATA_HELP = "A folder or file of COCO, Pascal VOC, YOLO, CVAT, labelme or Label Studio."
+DATA_HELP = "A folder or file of COCO, Pascal VOC, YOLO, CVAT, labelme, Label Studio, VIA, Create ML or CSV."
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A checkpoint (ours or another framework's), .onnx or .engine.")]
 Data = Annotated[Path, Argument(metavar="DATA", help=DATA_HELP)]

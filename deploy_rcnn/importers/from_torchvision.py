@@ -32,6 +32,7 @@ NAMES = {
     r"box_head\.logits": "roi_heads.box_predictor.cls_score",
     r"box_head\.deltas": "roi_heads.box_predictor.bbox_pred",
 }
+PYRAMID_BLOCK = r"backbone\.fpn\.(inner|layer)_blocks\."
 OLD_NAMES = {
     r"^(backbone\.fpn\.\w+_blocks\.\d)\.(weight|bias)$": r"\1.0.\2",
     r"^(rpn\.head\.conv)\.(weight|bias)$": r"\1.0.0.\2",
@@ -85,7 +86,7 @@ def _weights(source: Any, tensors: dict[str, Tensor]) -> Weights:
 
 def _architecture(weights: Weights) -> dict[str, Any]:
     layers = layer_settings(weights) | {"torchvision_anchors": True, "aligned": False}
-    levels = range(weights.count("pyramid.laterals.{}"))
+    levels = range(len({name.split(".")[3] for name in weights.tensors if re.match(PYRAMID_BLOCK, name)}))
     channels = [weights[f"pyramid.laterals.{level}.weight"].shape[1] for level in levels]
     if channels == [160, 960]:
         layers |= {"backbone": TORCHVISION_MOBILENET, "strides": (32, 32)}

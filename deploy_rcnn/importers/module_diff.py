@@ -51,11 +51,8 @@ class Difference:
 def differences(theirs: Any, stock: Any, path: str = "") -> Iterator[Difference]:
     """`stock` is a module, or an object that one holds."""
     name = path or "the model"
-    old_style = "Conv2d" in type(theirs).__name__ and not children(theirs) and isinstance(stock, Conv2dNormActivation)
-    if old_style and path.startswith("backbone.fpn") and len(stock) == 1:  # as torchvision built it before 0.13
-        stock = stock[0]
-    elif class_name(theirs) == "torch.nn.modules.conv.Conv2d" and path == "rpn.head.conv":
-        stock = stock[0][0]
+    if class_name(theirs) == "torch.nn.modules.conv.Conv2d":
+        stock = _bare_convolution(theirs, stock, path)
     found, expected = class_name(theirs), class_name(stock)
     if found != expected and not any({found, expected} <= alike for alike in ALIKE):
         own_code = found.partition(".")[0] not in ("torch", "torchvision", "builtins")
@@ -83,6 +80,16 @@ def differences(theirs: Any, stock: Any, path: str = "") -> Iterator[Difference]
             yield from differences(own[key], child, prefix + key)
         else:
             yield Difference(f"{prefix}{key} is no module", own_code=callable(held.get(key)))
+
+
+def _bare_convolution(theirs: Any, stock: Any, path: str) -> Any:
+    """Before 0.13, torchvision had no Sequential around the pyramid's convolutions, nor around the RPN's."""
+    if isinstance(stock, Conv2dNormActivation) and len(stock) == 1:
+        return stock[0]
+    # The RPN's forward then applied the ReLU. It no longer does, so this holds only for a file from before PyTorch 2.
+    if path == "rpn.head.conv" and "_forward_hooks_with_kwargs" not in attributes(theirs):
+        return stock[0][0]
+    return stock
 
 
 def _compare_values(found: Any, expected: Any, path: str) -> Iterator[Difference]:

@@ -24,6 +24,8 @@ from deploy_rcnn.importers.unpickling import load_file
 from deploy_rcnn.importers.weight_sets import WeightSet, choose, sets_in
 from deploy_rcnn.importers.weights import BOOKKEEPING, Foreign, convert, listed
 from deploy_rcnn.model.faster_rcnn import FasterRCNN, expected_state
+from deploy_rcnn.model.openmp import cpu_threads
+from deploy_rcnn.model.seeding import OwnGenerator
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ def import_model(source: Path | torch.nn.Module, hints: ImportHints) -> FasterRC
     return run_import(source, hints).model
 
 
+@cpu_threads()
 def run_import(source: Path | torch.nn.Module, hints: ImportHints) -> Imported:
     """`source` is a file, one of the published names, or a live torchvision model."""
     is_live = not isinstance(source, Path)
@@ -65,7 +68,8 @@ def run_import(source: Path | torch.nn.Module, hints: ImportHints) -> Imported:
         count = len(foreign.weights["box_head.logits.bias"]) - 1
         own_code = [] if chosen.module is None else _check_modules(foreign, chosen, is_live)
         state = convert(foreign, expected_state(Description.numbered(foreign.config, count)))
-    model = FasterRCNN(_describe(foreign, hints)).eval()
+    with OwnGenerator():
+        model = FasterRCNN(_describe(foreign, hints)).eval()
     model.load_state_dict(state)
     live = LiveModel(*chosen.wrapper, own_code, hints) if is_live else None
     if live:

@@ -17,6 +17,8 @@ from deploy_rcnn.config import TORCHVISION_MOBILENET, ModelConfig, Size
 from deploy_rcnn.description import Description
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.importers.weights import Foreign
+from deploy_rcnn.model.openmp import cpu_threads
+from deploy_rcnn.model.seeding import OwnGenerator
 from deploy_rcnn.runtime.backend import Arrays, Backend
 
 
@@ -80,7 +82,8 @@ def stock_model(foreign: Foreign) -> Any:
 
 def rebuild(foreign: Foreign) -> "TorchvisionModel":
     """The stock model with the file's tensors as they are."""
-    model = stock_model(foreign)
+    with OwnGenerator():
+        model = stock_model(foreign)
     state = model.state_dict()
     state.update({name: foreign.weights.tensors[name] for name in state if not name.endswith("num_batches_tracked")})
     model.load_state_dict(state)
@@ -153,7 +156,8 @@ class TorchvisionBackend(Backend):
     def infer(self, images: np.ndarray, image_sizes: np.ndarray) -> Arrays:
         ((height, width),) = image_sizes.tolist()
         pixels = images[0, :height, :width]
-        found, arrays = self.model.run(pixels, pixels, images.shape[1:3], self.description)
+        with cpu_threads(self.threads):
+            found, arrays = self.model.run(pixels, pixels, images.shape[1:3], self.description)
         empty_rows = self.description.config.max_detections - len(found)
         arrays[contract.COUNT] = np.array([[len(found)]])
         for name, x in (

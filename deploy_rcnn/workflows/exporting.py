@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deploy_rcnn.config import Size
+from deploy_rcnn.config import Size, ValueRange
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import PathLike, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
@@ -33,6 +33,7 @@ def export(
     max_detections: int | None = None,
     proposals: int | None = None,
     nms_iou: float | None = None,
+    value_range: ValueRange | None = None,
     classes: Sequence[str] | None = None,
     hints: ImportHints = NO_HINTS,
     force: bool = False,
@@ -47,6 +48,7 @@ def export(
         precision: "fp32", "fp16" or "int8". For the last two, `model` may also be an FP32 ONNX file.
         data: images to calibrate INT8 on, and to score against FP32 on. Labels are optional.
         max_ap_drop: in points. A model that loses more raises `CheckFailed`, and is not written.
+        value_range: the values that become black and white, in pictures of more than 8 bits.
     """
     output = Path(output)
     names = hints.classes if classes is None else tuple(classes)
@@ -56,7 +58,8 @@ def export(
         raise UserError(NEEDS_DATA)
     if precision == "fp32" and data is not None:
         raise UserError("--data is for --precision fp16 and int8. `deploy-rcnn parity` checks an FP32 export.")
-    settings = {"size": size, "max_detections": max_detections, "proposals": proposals, "nms_iou": nms_iou}
+    settings: dict[str, Any] = {"size": size, "value_range": value_range}
+    settings |= {"max_detections": max_detections, "proposals": proposals, "nms_iou": nms_iou}
     if precision != "fp32" and kind_of(model) == ONNX:
         check_hints(hints, model)
         if names or any(value is not None for value in settings.values()):

@@ -109,6 +109,7 @@ def put(model, path, value):
         ("transform.__class__", NoRescale, "transform is .*NoRescale"),
         ("roi_heads.__class__", BestOnly, "roi_heads is .*BestOnly"),
         ("backbone.body.layer2.0.relu", nn.ReLU6(), "layer2.0.relu is ReLU6"),  # though few pictures would show it
+        ("backbone.fpn.inner_blocks.1.0", nn.Identity(), "lacks the tensor backbone.fpn.inner_blocks.1.0.weight"),
         ("backbone.body.conv1.padding_mode", "reflect", "conv1.padding_mode is 'reflect', not 'zeros'"),
         ("rpn.anchor_generator.sizes", ((8,), (16,), (32,), (64,), (128,)), "cell_anchors are not those of its sizes"),
         ("roi_heads.box_roi_pool.canonical_scale", 56, "map_levels is not that of its canonical_scale"),
@@ -132,9 +133,10 @@ def test_a_model_that_does_not_resize_imports_when_told(model, tmp_path):
 def test_own_code_that_changes_nothing_is_taken_live_and_the_model_is_not_touched(model, stock, tmp_path, caplog):
     model.__class__ = Renamed
     model.backbone.register_forward_hook(only_look)
-    wrapper = Holder(model).train()
+    wrapper, random_state = Holder(model).train(), torch.get_rng_state()
     assert_same(found_by(stock, IMAGE), detect(wrapper), at_least=30)
     assert model.training
+    assert torch.equal(torch.get_rng_state(), random_state)
     assert "backbone has a forward hook" in caplog.text
     torch.save(model, tmp_path / "m.pt")
     with pytest.raises(UserError, match=r"Renamed.*Give the live model"):
@@ -153,6 +155,18 @@ def test_a_wrapper_counts_unless_the_detector_is_asked_for(model, given):
     with pytest.raises(UserError, match=r"wrapped in .*Bgr"):
         detect(given(Bgr(model)))
     assert_same(found_by(model, IMAGE), detect(given(Bgr(model)), weights="detector"), at_least=30)
+
+
+def test_a_bare_convolution_in_the_rpn_has_a_relu_only_in_an_old_file(model, stock, tmp_path):
+    pyramid, head = model.backbone.fpn, model.rpn.head
+    pyramid.inner_blocks = nn.ModuleList(block[0] for block in pyramid.inner_blocks)
+    head.conv = head.conv[0][0]
+    torch.save(model, tmp_path / "m.pt")
+    with pytest.raises(UserError, match=r"rpn\.head\.conv is Conv2d"):
+        detect(tmp_path / "m.pt")
+    del head.conv._forward_hooks_with_kwargs
+    torch.save(model, tmp_path / "m.pt")
+    assert_same(found_by(stock, IMAGE), detect(tmp_path / "m.pt"), at_least=30)
 
 
 def test_a_patched_torchvision_shows_in_the_run(model, monkeypatch):
