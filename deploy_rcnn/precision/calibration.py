@@ -20,8 +20,8 @@ MACS_A_VALUE = 32  # moving one value in or out of a layer takes about as long a
 @dataclass(frozen=True)
 class Calibration:
     ranges: dict[str, tuple[float, float]]  # by tensor: the mean over the images of its lowest and its highest value
-    means: Arrays = field(default_factory=dict)  # of each layer's input, by channel
-    costs: dict[str, float] = field(default_factory=dict)  # by layer: its share of all layers' work
+    means: Arrays = field(default_factory=dict)  # by the output of a layer's node: of its input, by channel
+    costs: dict[str, float] = field(default_factory=dict)  # by layer: its share of all the dense work
     rounded: bool = False  # whether it comes from an INT8 file, whose weights are already rounded
 
 
@@ -35,15 +35,19 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
     g = Builder("calibration")
     all_layers = layers(model)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    nodes = [node for own in all_layers.values() for node in own]
-    tensors = [node.input[0] for node in nodes] + [node.output[0] for node in dense_nodes(model)]
+    dense = dense_nodes(model)
+    layer_nodes = [node for own in all_layers.values() for node in own]
+    products = [node for node in dense if node.op_type == "MatMul"]  # those of attention too, which have no weights
+    tensors = [node.input[0] for node in (*layer_nodes, *products)] + [node.output[0] for node in dense]
     values = {name: Value(g, name) for name in tensors if types.get(name) == TensorProto.FLOAT}
     wanted = {("low", name): g.ReduceMin(x, keepdims=0) for name, x in values.items()}
     wanted |= {("high", name): x.max() for name, x in values.items()}
     wanted |= {("size", name): g.Size(x) for name, x in values.items()}
-    for node in nodes:
-        maps = values[node.input[0]]
-        wanted["mean", maps.name] = g.ReduceMean(g.GlobalAveragePool(maps) if node.op_type == "Conv" else maps, [0])
+    wanted |= {("depth", node.output[0]): g.Shape(values[node.input[0]], start=-1) for node in products}
+    for node in layer_nodes:
+        source = values[node.input[0]]
+        rows = g.GlobalAveragePool(source) if node.op_type.startswith("Conv") else g.Flatten(source, axis=-1)
+        wanted["mean", node.output[0]] = g.ReduceMean(rows, [0])
     set_nodes(model, [*model.graph.node, *g.nodes])
     expose(model, (value.name for value in wanted.values()))
     session = open_session(model)
@@ -52,11 +56,16 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
 
     def work(node: onnx.NodeProto) -> float:
         read, written = found["size", node.input[0]], found["size", node.output[0]]
-        return float(written * np.prod(shapes.get(node.input[1], [1])[1:]) + MACS_A_VALUE * (read + written))
+        if node.op_type == "MatMul":
+            multiply_adds = written * found["depth", node.output[0]].item()
+        else:  # a transposed convolution spreads each value that it reads; the others gather each that they write
+            places = read if node.op_type == "ConvTranspose" else written
+            multiply_adds = places * np.prod(shapes.get(node.input[1], [1])[1:])
+        return float(multiply_adds + MACS_A_VALUE * (read + written))
 
-    costs = {name: sum(map(work, own)) for name, own in all_layers.items()}
+    total = sum(map(work, {node.output[0]: node for node in (*layer_nodes, *products)}.values()))
     return Calibration(
         {name: (float(found["low", name]), float(found["high", name])) for name in values},
         {name: mean.reshape(-1) for (kind, name), mean in found.items() if kind == "mean"},
-        {name: cost / sum(costs.values()) for name, cost in costs.items()},
+        {name: sum(map(work, own)) / total for name, own in all_layers.items()},
     )

@@ -8,7 +8,7 @@ from onnx import TensorProto, numpy_helper
 
 from deploy_rcnn import contract
 from deploy_rcnn.graph.nodes import add_functions
-from deploy_rcnn.runtime.onnx_graph import LAYER_TYPES, cast, set_nodes, tensor_types
+from deploy_rcnn.runtime.onnx_graph import cast, layers, set_nodes, tensor_types
 
 ENDS = (contract.OBJECTNESS, contract.DELTAS, contract.CLASS_LOGITS, contract.BOX_DELTAS)
 _SUFFIX = "_fp16"  # of a tensor that has both forms
@@ -22,10 +22,11 @@ def in_fp32(name: str) -> str:
 def dense_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The layers, and all that works on their FP32 results before those become one of `ENDS`."""
     types = tensor_types(model)
+    weighted = {node.output[0] for own in layers(model).values() for node in own}
     reached = set()
     found = []
     for node in model.graph.node:
-        if node.op_type in LAYER_TYPES or any(name in reached for name in node.input):
+        if node.output[0] in weighted or any(name in reached for name in node.input):
             found.append(node)
             reached |= {name for name in node.output if types.get(name) == TensorProto.FLOAT and name not in ENDS}
     return found
@@ -36,6 +37,7 @@ class _Rewrite:
         self.graph = model.graph
         self.floats = {name for name, kind in tensor_types(model).items() if kind == TensorProto.FLOAT}
         self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.layer_weights = {node.input[1] for node, *_ in layers(model).values()}
         self.halves: dict[str, str] = {}  # an FP32 tensor's name, to that of its FP16 form
         self.nodes: list[onnx.NodeProto] = []
 
@@ -45,11 +47,11 @@ class _Rewrite:
         info.name = name
         info.type.tensor_type.elem_type = TensorProto.FLOAT16
 
-    def in_fp16(self, name: str, is_layers_weight: bool) -> str:
+    def in_fp16(self, name: str) -> str:
         """A layer's weight keeps its name, by which the layer is known."""
         if name in self.halves:
             return self.halves[name]
-        half = self.halves[name] = name if is_layers_weight and name in self.weights else name + _SUFFIX
+        half = self.halves[name] = name if name in self.layer_weights and name in self.weights else name + _SUFFIX
         if name in self.weights:
             with np.errstate(over="ignore"):  # the check after the conversion names the layer
                 tensor = numpy_helper.from_array(numpy_helper.to_array(self.weights[name]).astype("f2"), half)
@@ -62,7 +64,7 @@ class _Rewrite:
     def convert(self, node: onnx.NodeProto) -> None:
         for index, name in enumerate(_features(node)):
             if name in self.floats:
-                node.input[index] = self.in_fp16(name, node.op_type in LAYER_TYPES and index == 1)
+                node.input[index] = self.in_fp16(name)
         self.nodes.append(node)
         for index, name in enumerate(node.output):
             if name in ENDS:

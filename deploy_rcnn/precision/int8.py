@@ -6,7 +6,7 @@ with a zero point. TensorRT wants symmetric int8, on the inputs of layers and on
 
 from collections.abc import Collection
 from copy import deepcopy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from deploy_rcnn.precision.calibration import Calibration
 from deploy_rcnn.precision.half import in_fp32
-from deploy_rcnn.runtime.onnx_graph import layer_name, layers, readers, set_nodes
+from deploy_rcnn.runtime.onnx_graph import bias_additions, layers, readers, set_nodes
 
 # Without VNNI, an x86 CPU adds two products in 16 bits, and 2 x 255 x 64 is the most that fits. Depthwise
 # convolutions take another way there, and a GPU has no such limit.
@@ -28,17 +28,24 @@ RPN_OUTPUTS = ("rpn.objectness", "rpn.deltas")  # in 8 bits, anchors would tie a
 class Steps(NamedTuple):
     scale: np.ndarray
     zero: np.ndarray
+    axis: int = 0  # along which they vary, if they do
 
 
 def quantisable(model: onnx.ModelProto) -> list[str]:
     """The layers that gain from INT8: not those that work on one pixel, as in squeeze-and-excitation."""
-    sizes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim[2:]] for x in model.graph.value_info}
-    stored = {tensor.name for tensor in model.graph.initializer}
-    return [
-        name
-        for name, (node, *_) in layers(model).items()
-        if name not in RPN_OUTPUTS and sizes.get(node.input[0]) != [1, 1] and stored.issuperset(node.input[1:])
-    ]
+    sizes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in model.graph.value_info}
+    stored = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+
+    def suits(node: onnx.NodeProto) -> bool:
+        if not all(name in stored for name in node.input[1:]):
+            return False
+        size = sizes.get(node.input[0], [])
+        if node.op_type == "MatMul":
+            return len(stored[node.input[1]]) == 2 and size[1:-1] != [1, 1]
+        # In groups, a transposed convolution's weights have no axis of output channels to give scales to.
+        return size[2:] != [1, 1] and (node.op_type != "ConvTranspose" or _attribute(node, "group", 1) == 1)
+
+    return [name for name, (node, *_) in layers(model).items() if name not in RPN_OUTPUTS and suits(node)]
 
 
 class _Rewrite:
@@ -50,6 +57,7 @@ class _Rewrite:
         self.float_type = np.float16 if self.in_fp16 else np.float32
         self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self.readers = readers(model)
+        self.bias_additions = bias_additions(model)
         self.nodes: list[onnx.NodeProto] = []
         self.integer: dict[str, Steps] = {}  # the tensors that are made in integers
         self.copies: dict[str, str] = {}  # of float tensors, quantised for some of their readers
@@ -85,8 +93,8 @@ class _Rewrite:
 
     def pair(self, source: str | None, target: str, steps: Steps) -> None:
         """Q and DQ; or, with no `source`, DQ of integers that are stored."""
-        inputs = [self.store(f"{target}_{part}", array) for part, array in steps._asdict().items()]
-        axis: dict = {"axis": 0} if steps.scale.ndim else {}
+        inputs = [self.store(f"{target}_scale", steps.scale), self.store(f"{target}_zero", steps.zero)]
+        axis: dict = {"axis": steps.axis} if steps.scale.ndim else {}
         if source:
             self.nodes.append(helper.make_node("QuantizeLinear", [source, *inputs], [f"{target}_q"], None, **axis))
         self.nodes.append(helper.make_node("DequantizeLinear", [f"{target}_q", *inputs], [target], None, **axis))
@@ -105,8 +113,9 @@ class _Rewrite:
     def quantise_weight(self, own_nodes: list[onnx.NodeProto]) -> None:
         first = own_nodes[0]
         name = first.input[1]
-        weight = self.values(name)
-        depthwise = weight.shape[1] == 1 and _groups(first) == len(weight)
+        axis = int(first.op_type in ("MatMul", "ConvTranspose"))  # that of the output channels
+        weight = self.values(name).swapaxes(0, axis)
+        depthwise = first.op_type == "Conv" and weight.shape[1] == 1 and _attribute(first, "group", 1) == len(weight)
         # Weights that come from an INT8 file keep their steps: rounding them to others would only add error.
         most = ALL_WEIGHT_STEPS if depthwise or (self.symmetric and not self.calibration.rounded) else X86_WEIGHT_STEPS
         scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / most, 1e-12)
@@ -119,20 +128,29 @@ class _Rewrite:
         self.weights[name] = column.reshape(-1), (integers * column - weight).reshape(*weight.shape[:2], -1).sum(2)
         self.stored[name].name = f"{name}_float"  # the layer's name stays with what the node reads
         if self.symmetric:
-            self.store(f"{name}_on_steps", (integers * column).astype(self.float_type))
+            self.store(f"{name}_on_steps", (integers * column).astype(self.float_type).swapaxes(0, axis))
         else:
-            self.store(f"{name}_q", integers)
-        steps = Steps(scale, np.zeros(len(scale), "i1"))
+            self.store(f"{name}_q", integers.swapaxes(0, axis))
+        steps = Steps(scale, np.zeros(len(scale), "i1"), axis)
         self.pair(f"{name}_on_steps" if self.symmetric else None, name, steps)
 
     def quantise_layer(self, node: onnx.NodeProto) -> None:
         """The bias makes up for what rounding the weights does to the mean of the output."""
         source = node.input[0]
         scale, errors = self.weights[node.input[1]]
-        bias = self.values(node.input[2]) if len(node.input) > 2 else np.zeros_like(scale)
-        if (means := self.calibration.means.get(in_fp32(source))) is not None:
-            bias = bias - (errors * np.repeat(means.reshape(_groups(node), -1), len(scale) // _groups(node), 0)).sum(1)
+        shift = np.zeros_like(scale)
+        if (means := self.calibration.means.get(in_fp32(node.output[0]))) is not None:
+            groups = _attribute(node, "group", 1)
+            shift = (errors * np.repeat(means.reshape(groups, -1), len(scale) // groups, 0)).sum(1)
         name = f"{node.output[0]}_bias"
+        if node.op_type == "MatMul":  # its bias, if it has one, is added in float
+            if addition := self.bias_additions.get(node.output[0]):
+                addition.input[1] = self.store(name, (self.values(addition.input[1]) - shift).astype(self.float_type))
+            node.input[0] = self.quantised(source)
+            return
+        if node.op_type == "ConvTranspose":  # each output meets only one in so many of the weights
+            shift = shift / np.prod(_attribute(node, "strides", 1))
+        bias = (self.values(node.input[2]) if len(node.input) > 2 else 0) - shift
         scale = scale * self.steps(source).scale
         if self.symmetric:
             self.store(name, bias.astype(self.float_type))
@@ -142,8 +160,8 @@ class _Rewrite:
         node.input[:] = [self.quantised(source), node.input[1], name]
 
 
-def _groups(node: onnx.NodeProto) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+def _attribute(node: onnx.NodeProto, name: str, default: int) -> Any:
+    return next((helper.get_attribute_value(x) for x in node.attribute if x.name == name), default)
 
 
 def to_int8(
@@ -156,11 +174,13 @@ def to_int8(
     ranges, integer = calibration.ranges, rewrite.integer
     chosen_nodes = [node for name in chosen for node in all_layers[name]]
     read_in_int8 = {node.input[0] for node in chosen_nodes}
-    made_in_int8 = {node.output[0] for node in chosen_nodes}
+    layer_of = {node.output[0]: all_layers[name] for name in chosen for node in all_layers[name]}
+    # A transformer's shortcuts carry its whole signal from block to block, and stay in float.
+    made_in_int8 = {node.output[0] for node in chosen_nodes if node.op_type != "MatMul"}
     for node in model.graph.node:
-        if (name := layer_name(node) or "") in chosen:
+        if own_nodes := layer_of.get(node.output[0]):
             if node.input[1] not in rewrite.weights:
-                rewrite.quantise_weight(all_layers[name])
+                rewrite.quantise_weight(own_nodes)
             rewrite.quantise_layer(node)
             result = rewrite.result_of(node)
             if not for_tensorrt and (node.op_type == "Conv" or result != node.output[0]):
@@ -196,7 +216,8 @@ def without_int8(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Calibration]:
     for node in (node for node in model.graph.node if node.op_type == "DequantizeLinear"):
         (integers, scale, zero), (target,) = node.input, node.output
         if integers in stored:
-            values = (stored[integers].T * stored[scale]).T.astype("f4")
+            axis = _attribute(node, "axis", 0)
+            values = (stored[integers].swapaxes(axis, -1) * stored[scale]).swapaxes(axis, -1).astype("f4")
             model.graph.initializer.append(numpy_helper.from_array(values, target))
         else:
             name = min(sources[integers], target, key=len)  # the other has a suffix

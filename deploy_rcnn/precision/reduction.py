@@ -24,7 +24,7 @@ from deploy_rcnn.preprocess import ImageSource, prepare
 from deploy_rcnn.progress import Progress, silent, tracked
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.onnx_file import describe, description_of
-from deploy_rcnn.runtime.onnx_graph import compute_in_fp32
+from deploy_rcnn.runtime.onnx_graph import compute_in_fp32, layers
 from deploy_rcnn.runtime.onnx_runtime import OnnxBackend
 from deploy_rcnn.runtime.pipeline import named_inputs
 
@@ -139,7 +139,10 @@ class Reduction:
 
     @cached_property
     def _candidates(self) -> list[str]:
-        return [name for name in quantisable(self._calibrated[0]) if name not in self.description.float_layers]
+        """From an INT8 file, only those whose input it has a range for."""
+        model, calibration = self._calibrated
+        ranged = {name for name, own in layers(model).items() if all(x.input[0] in calibration.ranges for x in own)}
+        return [name for name in quantisable(model) if name in ranged and name not in self.description.float_layers]
 
     @cached_property
     def harm(self) -> dict[str, float]:

@@ -8,8 +8,6 @@ from onnx import TensorProto, helper
 
 from deploy_rcnn import contract
 
-LAYER_TYPES = ("Conv", "Gemm")
-
 
 def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
     graph = model.graph
@@ -25,20 +23,32 @@ def readers(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
     return found
 
 
-def layer_name(node: onnx.NodeProto) -> str | None:
-    """For a convolution or a linear layer, its path in the PyTorch model. The RPN's have a node on every level."""
-    if node.op_type not in LAYER_TYPES:
-        return None
-    return node.input[1].removeprefix("model.").removesuffix(".weight")
-
-
 def layers(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
-    """In the order in which they run."""
+    """Convolutions and linear layers by their paths in the PyTorch model, in the order in which they run.
+
+    The RPN's have a node on every level. A linear layer is a MatMul where its input has more than two axes.
+    """
+    constants = {tensor.name for tensor in model.graph.initializer}
     found = defaultdict(list)
     for node in model.graph.node:
-        if name := layer_name(node):
-            found[name].append(node)
+        if node.input and constants.issuperset(node.input):  # such as weights that are dequantised
+            constants.update(node.output)
+        elif node.op_type in ("Conv", "ConvTranspose", "Gemm") or (
+            node.op_type == "MatMul" and node.input[1] in constants
+        ):
+            found[node.input[1].removeprefix("model.").removesuffix(".weight")].append(node)
     return dict(found)
+
+
+def bias_additions(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    """By the output of a linear layer's MatMul, the Add whose second input is its bias."""
+    shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    products = {node.output[0] for own in layers(model).values() for node in own if node.op_type == "MatMul"}
+    return {
+        name: node
+        for name, (node, *others) in readers(model).items()
+        if name in products and not others and node.op_type == "Add" and len(shapes.get(node.input[1], ())) == 1
+    }
 
 
 def set_nodes(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -68,7 +78,10 @@ def expose(model: onnx.ModelProto, names: Iterable[str]) -> None:
 
 def expose_layers(model: onnx.ModelProto) -> dict[str, str]:
     """Make each layer's first output one of the model's. Gives their tensors' names, by their names in `contract`."""
-    tensors = {contract.LAYER + name: nodes[0].output[0] for name, nodes in layers(model).items()}
+    biased = bias_additions(model)
+    tensors = {
+        contract.LAYER + name: biased.get(node.output[0], node).output[0] for name, (node, *_) in layers(model).items()
+    }
     expose(model, tensors.values())
     return tensors
 
