@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from deploy_rcnn.errors import CheckFailed, UserError
 from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.blame import harm_by_layer, layers_by_added_error, overflowing_layer
 from deploy_rcnn.precision.calibration import Calibration, calibrate
-from deploy_rcnn.precision.gate import Evidence, Gate
+from deploy_rcnn.precision.gate import CannotScore, Drop, Evidence, Gate, interval
 from deploy_rcnn.precision.half import to_fp16
 from deploy_rcnn.precision.int8 import quantisable, to_int8, without_int8
 from deploy_rcnn.preprocess import ImageSource, prepare
@@ -35,13 +36,14 @@ HARM_LEFT = (1 / 2, 1 / 4, 1 / 10, 1 / 30, 1 / 100, 1 / 300)  # after each try, 
 LEAST_INT8_WORK = 0.25  # below this share, a model is INT8 only in name
 AIM = 0.6  # of the allowed drop: other images will differ, so a try that only just passes is not the last
 NEEDS_DATA = "INT8 is calibrated on images like those to come. Give --data; labels are optional."
+NO_LIMIT = 100  # points
 BLAME_PIXELS, BLAMED = 600_000, 5
 
 
 def check_request(precision: str | None, max_ap_drop: float) -> None:
     if precision not in (None, *PRECISIONS):
         raise UserError(f"The precision is {', '.join(PRECISIONS)}, not '{precision}'.")
-    if not 0 <= max_ap_drop <= 100:
+    if not 0 <= max_ap_drop <= NO_LIMIT:
         raise UserError(f"--max-ap-drop is in points of AP, from 0 to 100, not {max_ap_drop}.")
 
 
@@ -70,22 +72,66 @@ class Reduction:
         return self._fp16() if precision == "fp16" else self._int8()
 
     @cached_property
-    def gate(self) -> Gate:
+    def gate(self) -> Gate | None:
+        """What gives the verdict. None if no loss could show on the images, and there is no limit to hold."""
         assert self.evidence
+        causes = []
+        for part in filter(None, (self.evidence, self.evidence.choosing)):
+            try:
+                return self._open_gate(part)
+            except CannotScore as cause:
+                causes.append(cause)
+        if self.max_ap_drop < NO_LIMIT:
+            raise CannotScore(f"{causes[0]} --max-ap-drop {NO_LIMIT} goes on without the check.")
+        log.warning("The accuracy is not checked. %s", causes[0])
+        return None
+
+    def _open_gate(self, evidence: Evidence) -> Gate:
         with self._backend(self._unrounded()) as backend:
-            return Gate.open(backend, self.evidence, self.progress)
+            return Gate.open(backend, evidence, self.progress)
 
-    def confirm(self, what: str, precision: str, gate_drop: float) -> float:
-        """The whole drop of something that was made from the reduced model and lost `gate_drop`, if it is allowed."""
-        if (drop := self.earlier_drop + gate_drop) > self.max_ap_drop:
-            blamed = list(self.harm) if precision == "int8" else []
-            raise CheckFailed(self.refusal(what, drop, blamed))
-        log.info("%s changes AP by %+.2f points, %s.", what, -drop, self.gate)
-        return drop
+    def confirm(self, what: str, precision: str, points: float, margin: float | None = None) -> float:
+        """The whole drop of something that was made from the reduced model and lost `points`, if it is allowed."""
+        return self._verdict(
+            what, precision, Drop(points, margin), lambda: list(self.harm) if precision == "int8" else []
+        )
 
-    def _drop(self, model: onnx.ModelProto) -> float:
-        with self._backend(model) as backend:
-            return self.earlier_drop + self.gate.drop(backend, self.progress)
+    def _judge(self, what: str, model: onnx.ModelProto, blame: Callable[[], Sequence[str]]) -> onnx.ModelProto:
+        """The model, with its drop in its description."""
+        description = description_of(model)
+        drop = None
+        if self.gate:
+            with self._backend(model) as backend:
+                measured = self.gate.judge(backend, self.progress)
+            drop = self._verdict(what, description.precision, measured, blame)
+        describe(model, replace(description, ap_drop=drop))
+        return model
+
+    def _verdict(self, what: str, precision: str, measured: Drop, blame: Callable[[], Sequence[str]]) -> float:
+        assert self.gate and self.evidence
+        drop = replace(measured, points=self.earlier_drop + measured.points)
+        limited = self.max_ap_drop < NO_LIMIT
+        if limited and drop.points > self.max_ap_drop:
+            blamed = f" Most to blame: {', '.join(names[:BLAMED])}." if (names := blame()) else ""
+            raise CheckFailed(
+                f"{what} costs {drop.points:.2f} points of AP ({interval(drop.points, drop.margin)}), {self.gate}, "
+                f"and --max-ap-drop allows {self.max_ap_drop:g}, so nothing was saved.{blamed}"
+            )
+        change = 0 - drop.points
+        log.info("%s changes AP by %+.2f points (%s), %s.", what, change, interval(change, drop.margin), self.gate)
+        if self.description.precision == "int8" and self.description.ap_drop is None:
+            log.warning("That is against the INT8 file, whose own loss against FP32 was never measured.")
+        if precision == "int8" and {x.image for x in self.gate.samples} & set(self.evidence.calibration):
+            log.warning(
+                "No other image could be scored than those that calibrate INT8, so the real loss may be larger."
+            )
+        elif limited and self.gate.reference_ap <= self.max_ap_drop:
+            log.warning("--max-ap-drop allows all of this model's AP to be lost. Lower it for a real check.")
+        elif limited and (drop.margin is None or drop.points + drop.margin > self.max_ap_drop):
+            log.warning(
+                "So few images cannot rule out a loss above --max-ap-drop %g. Give more to be sure.", self.max_ap_drop
+            )
+        return drop.points
 
     def _backend(self, model: onnx.ModelProto) -> Backend:
         backend = OnnxBackend(model)
@@ -114,11 +160,9 @@ class Reduction:
             if self.description.ap_drop is None:
                 log.warning("FP16's accuracy is not checked. Give --data to have it scored against FP32.")
             return model
-        if (drop := self._drop(model)) > self.max_ap_drop:
-            blamed = layers_by_added_error(self._unrounded(), model, self._few_inputs()[0])
-            raise CheckFailed(self.refusal("FP16", drop, blamed))
-        log.info("FP16 changes AP by %+.2f points, %s.", -drop, self.gate)
-        return self._described(model, "fp16", ap_drop=drop)
+        return self._judge(
+            "FP16", model, lambda: layers_by_added_error(self._unrounded(), model, self._few_inputs()[0])
+        )
 
     def _unrounded(self) -> onnx.ModelProto:
         model = deepcopy(self.source)
@@ -187,34 +231,30 @@ class Reduction:
                 count = more
                 yield order[:count]
 
+    def choose_float_layers(self, gate: Gate, spent: float = 0.0) -> list[str]:
+        """The first of `tries` that is well within the limit on the gate's images, or else the best.
+
+        `spent` is what the model loses there before it is quantised.
+        """
+        drops = []
+        for left in self.tries():
+            with self._backend(self.int8_without(left)) as backend:
+                drops.append((gate.drop(backend, self.progress), left))
+            if drops[-1][0] <= spent + AIM * (self.max_ap_drop - self.earlier_drop - spent):
+                break
+        return min(drops)[1]
+
     def _int8(self) -> onnx.ModelProto:
         if not self.evidence:
             model = self.int8_without([])
             log.warning("TensorRT's form of INT8 is not scored. Give --data to have its accuracy checked again.")
             return model
-        drops = []
-        for left in self.tries():
-            drops.append((self._drop(self.int8_without(left)), left))
-            if drops[-1][0] <= self.earlier_drop + AIM * (self.max_ap_drop - self.earlier_drop):
-                break
-        drop, left = min(drops)
-        if drop > self.max_ap_drop:
-            raise CheckFailed(self.refusal("INT8", drop, list(self.harm)))
+        # The images of the verdict have no say in this, and the verdict is given once.
+        left: list[str] = []
+        choosing = self.evidence.choosing
+        if self.gate and choosing and self.max_ap_drop < NO_LIMIT and self.gate.samples[0].image not in choosing.scored:
+            with suppress(CannotScore):
+                left = self.choose_float_layers(self._open_gate(choosing))
         note = f" These layers stay in float: {', '.join(left)}." if left else ""
-        log.info(
-            "INT8 does %.0f%% of the work and changes AP by %+.2f points, %s.%s",
-            100 * self._work(left),
-            -drop,
-            self.gate,
-            note,
-        )
-        model = self.int8_without(left)
-        describe(model, replace(description_of(model), ap_drop=drop))
-        return model
-
-    def refusal(self, what: str, drop: float, blamed: Sequence[str]) -> str:
-        blame = f" Most to blame: {', '.join(blamed[:BLAMED])}." if blamed else ""
-        return (
-            f"{what} costs {drop:.2f} points of AP, {self.gate}, and --max-ap-drop allows {self.max_ap_drop:g}, "
-            f"so nothing was saved.{blame}"
-        )
+        log.info("INT8 does %.0f%% of the work.%s", 100 * self._work(left), note)
+        return self._judge("INT8", self.int8_without(left), lambda: [name for name in self.harm if name not in left])

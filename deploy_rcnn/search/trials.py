@@ -10,9 +10,8 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from deploy_rcnn.config import Resize, Size
-from deploy_rcnn.errors import CheckFailed
 from deploy_rcnn.folders import spread
-from deploy_rcnn.precision.gate import Evidence, Gate
+from deploy_rcnn.precision.gate import Drop, Evidence, Gate
 from deploy_rcnn.precision.reduction import Reduction
 from deploy_rcnn.preprocess import upright_size
 from deploy_rcnn.progress import Progress
@@ -41,6 +40,7 @@ class Trial:
     ap_drop: float  # in points, on the images that the search chooses by
     confirmed_drop: float | None = None  # on the others, for those that were tried there
     chosen: bool = False
+    confirmed_margin: float | None = None  # half of the 95% confidence interval of `confirmed_drop`
 
     def __str__(self) -> str:
         return "{}, {}x{}, {} proposals, {} levels".format(
@@ -97,26 +97,26 @@ class Search:
         for trial, model in self.passing()[:REDUCED]:
             if self.passing()[0][0].milliseconds * MOST_GAINED < trial.milliseconds:
                 break
-            reduction = Reduction(model, self.evidence, self.allowed - trial.ap_drop, progress=self.progress)
-            for precision in precisions:
-                if precision == "int8":  # if it is no faster with every layer, sparing some is not worth the search
-                    whole = self.try_out(reduction.int8_without([]))
-                    if whole.ap_drop <= self.allowed or whole.milliseconds > WORTH_TAKING * trial.milliseconds:
-                        continue
-                try:
-                    self.try_out(reduction.to(precision))
-                except CheckFailed as cause:
-                    log.debug("%s", cause)
+            # The limit is on the whole drop, which `self.gate` measures from the model as it was.
+            reduction = Reduction(model, self.evidence, self.allowed, progress=self.progress)
+            if "fp16" in precisions and (half := reduction.fp16_alternative) is not None:
+                self.try_out(half)
+            if "int8" in precisions:
+                whole = self.try_out(reduction.int8_without([]))
+                # If it is no faster with every layer, sparing some is not worth the search.
+                worth_it = whole.ap_drop > self.allowed and whole.milliseconds <= WORTH_TAKING * trial.milliseconds
+                if worth_it and (left := reduction.choose_float_layers(self.gate, trial.ap_drop)):
+                    self.try_out(reduction.int8_without(left))
 
     def confirm(self, gate: Gate) -> onnx.ModelProto:
         """The fastest that also passes on images that had no say in the search. The first one tried always does."""
         for trial, model in self.passing():
-            if trial is self.tried[0][0]:
-                trial.confirmed_drop = 0.0
-            else:
+            drop = Drop(0.0, 0.0)
+            if trial is not self.tried[0][0]:
                 with self.open(model) as backend:
-                    trial.confirmed_drop = gate.drop(backend, self.progress)
-            if trial.confirmed_drop <= self.allowed:
+                    drop = gate.judge(backend, self.progress)
+            trial.confirmed_drop, trial.confirmed_margin = drop.points, drop.margin
+            if drop.points <= self.allowed:
                 break
         trial.chosen = True
         describe(model, replace(description_of(model), ap_drop=trial.confirmed_drop))

@@ -39,6 +39,17 @@ class Metrics:
     curve: list[tuple[float, float]]  # recall and precision, as the threshold falls
 
 
+@dataclass(frozen=True)
+class Matches:
+    """A model's detections, matched to the labels of `samples`."""
+
+    samples: Sequence[Sample]
+    classes: Sequence[str]
+    rows: np.ndarray  # `MATCHED`, image after image
+    counts: list[int]  # of each image's rows
+    full_images: int
+
+
 def measure(
     backend: Backend,
     samples: Sequence[Sample],
@@ -46,6 +57,16 @@ def measure(
     progress: Progress = silent,
     watch: Watcher | None = None,
 ) -> Metrics:
+    return summarise(run_and_match(backend, samples, classes, progress, watch))
+
+
+def run_and_match(
+    backend: Backend,
+    samples: Sequence[Sample],
+    classes: Sequence[str],
+    progress: Progress = silent,
+    watch: Watcher | None = None,
+) -> Matches:
     """Run a model on labelled images. Its classes are matched to the data's by name."""
     known = backend.description.classes
     unknown = sorted(set(classes) - set(known))
@@ -57,12 +78,18 @@ def measure(
     if unknown:
         log.warning("The model does not know these classes, which score 0: %s.", ", ".join(unknown))
     found = tracked(detect(backend, (sample.image for sample in samples)), len(samples), "Scoring", progress)
-    return average_precision(samples, found, classes, watch)
+    return match_all(samples, found, classes, watch)
 
 
 def average_precision(
     samples: Sequence[Sample], results: Iterable[Detections], classes: Sequence[str], watch: Watcher | None = None
 ) -> Metrics:
+    return summarise(match_all(samples, results, classes, watch))
+
+
+def match_all(
+    samples: Sequence[Sample], results: Iterable[Detections], classes: Sequence[str], watch: Watcher | None = None
+) -> Matches:
     """Every detection counts, however many an image has. Each is matched as it comes, and 24 bytes of it are kept."""
     if all(sample.crowd.all() for sample in samples):
         raise UserError("These images have no labelled box to score against. Choose another --split.")
@@ -72,8 +99,8 @@ def average_precision(
     def numbers_of(names: tuple[str, ...]) -> np.ndarray:
         return np.array([numbers.get(name, -1) for name in names])
 
-    objects = np.zeros((len(classes), len(AREAS)), int)
     kept = bytearray()
+    counts = []
     full_images = 0
     for sample, found in zip(samples, results, strict=True):
         if watch:
@@ -82,11 +109,17 @@ def average_precision(
         order = np.argsort(-found.scores, kind="stable")
         order = order[labels[order] >= 0]
         kept += match_image(sample, found.boxes[order].astype(float), found.scores[order], labels[order]).tobytes()
-        np.add.at(objects, sample.labels, counted_in(sample))
+        counts.append(len(order))
         full_images += found.full
+    return Matches(samples, classes, np.frombuffer(kept, MATCHED), counts, full_images)
 
-    matched = np.frombuffer(kept, MATCHED)
-    matched = matched[np.argsort(-matched["score"], kind="stable")]
+
+def summarise(matches: Matches) -> Metrics:
+    samples, classes = matches.samples, matches.classes
+    objects = np.zeros((len(classes), len(AREAS)), int)
+    for sample in samples:
+        np.add.at(objects, sample.labels, counted_in(sample))
+    matched = matches.rows[np.argsort(-matches.rows["score"], kind="stable")]
     table = _table(matched, objects)
     by_iou = np.nanmean(table[:, 0], 0).tolist()
     sweep = _sweep(matched, objects[:, 0].sum())
@@ -97,13 +130,24 @@ def average_precision(
         ap75=by_iou[5],
         per_class={name: float(table[i, 0].mean()) for i, name in enumerate(classes) if objects[i, 0]},
         images=len(samples),
-        full_images=full_images,
+        full_images=matches.full_images,
         by_size={name: float(np.nanmean(table[:, i])) for i, name in enumerate(AREAS) if i and objects[:, i].any()},
         threshold=threshold,
         precision=precision,
         recall=recall,
         curve=_curve(sweep),
     )
+
+
+def resampled_ap(matches: Matches, repeats: np.ndarray) -> np.ndarray:
+    """AP [S, IoU threshold] of S samples of the images; `repeats` [S, N] says how often each image is in each."""
+    order = np.argsort(-matches.rows["score"], kind="stable")
+    rows = matches.rows[order]
+    images = np.repeat(np.arange(len(matches.samples)), matches.counts)[order]
+    counted = [x.labels[counted_in(x)[:, 0]] for x in matches.samples]
+    objects = repeats @ np.array([np.bincount(labels, minlength=len(matches.classes)) for labels in counted])
+    tables = (_table(rows.repeat(own[images]), found[:, None]) for own, found in zip(repeats, objects, strict=True))
+    return np.array([np.nanmean(table[:, 0], 0) for table in tables])
 
 
 def _table(matched: np.ndarray, objects: np.ndarray) -> np.ndarray:

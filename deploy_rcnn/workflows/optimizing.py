@@ -16,7 +16,7 @@ from deploy_rcnn.files import PathLike, optional_path, write_files
 from deploy_rcnn.import_hints import NO_HINTS, ImportHints
 from deploy_rcnn.model_files import ENGINE, ONNX, ModelSource, check_hints, load_model
 from deploy_rcnn.outputs import MARK, check_output, check_replaceable
-from deploy_rcnn.precision.gate import Gate, read_two_parts
+from deploy_rcnn.precision.gate import Gate, interval, read_two_parts
 from deploy_rcnn.precision.reduction import check_request
 from deploy_rcnn.progress import Progress, silent, step
 from deploy_rcnn.runtime.backend import Backend
@@ -102,4 +102,15 @@ def optimize(
     if is_engine:
         build(source, output, data=choosing.scored, max_ap_drop=100, force=force, progress=progress)
     gpu = find_toolchain().gpu if is_engine else reference.gpu
-    return Optimized(output, plot, hardware_name(str(gpu) if gpu else None), str(gate), str(last_gate), trials)
+    return Optimized(
+        output, plot, hardware_name(str(gpu) if gpu else None), str(gate), _confirmed_by(last_gate, trials), trials
+    )
+
+
+def _confirmed_by(gate: Gate, trials: list[Trial]) -> str:
+    (winner,) = (trial for trial in trials if trial.chosen)
+    if winner is trials[0]:
+        return str(gate)
+    failed = sum(trial.confirmed_drop is not None for trial in trials) - 1
+    note = f"; {failed} faster failed there first, so the real loss may be a little larger" if failed else ""
+    return f"{gate} ({interval(0 - (winner.confirmed_drop or 0), winner.confirmed_margin)}{note})"

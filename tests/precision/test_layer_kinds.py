@@ -72,25 +72,29 @@ def test_the_share_of_the_work_counts_every_product(small):
     assert small.calibration.costs == pytest.approx(dict(zip(NAMES, work / work.sum(), strict=False)))
 
 
-def in_form(small, form, names):
-    model = to_int8(small.model, small.calibration, names)
+def in_form(small, form):
+    model = to_int8(small.model, small.calibration, NAMES)
     if form == "onnxruntime":
         return model
     floats, calibration = (small.model, small.calibration) if form == "tensorrt" else without_int8(model)
-    return to_int8(to_fp16(floats), calibration, names, for_tensorrt=True)
+    return to_int8(to_fp16(floats), calibration, NAMES, for_tensorrt=True)
 
 
 @pytest.mark.parametrize("form", ["onnxruntime", "tensorrt", "tensorrt from the file"])
 def test_each_is_quantised_along_its_output_channels(small, form):
-    model = in_form(small, form, NAMES)
+    model = in_form(small, form)
     onnx.checker.check_model(model, full_check=True)
     made_by = {node.output[0]: node.op_type for node in model.graph.node}
     assert list(layers(model)) == NAMES
     assert {made_by[name] for (node,) in layers(model).values() for name in node.input[:2]} == {"DequantizeLinear"}
-    assert rms_error(*(output(x, small.feeds) for x in (small.model, model))) < 0.1  # the last product doubles the error
-    for name, tensor, axis in (("up_weight", "up", 1), ("wide_weight", "product", 3)):
-        both = (output(x, small.feeds, tensor).swapaxes(0, axis) for x in (small.model, in_form(small, form, [name])))
-        assert 0 < max(map(rms_error, *both)) < 0.04  # in each channel
+    assert (
+        rms_error(*(output(x, small.feeds) for x in (small.model, model))) < 0.1
+    )  # the last product doubles the error
+    stored = {x.name: numpy_helper.to_array(x) for x in small.model.graph.initializer}
+    for name in NAMES:
+        exact, rounded = stored[name], output(model, small.feeds, name)
+        others = (0, *range(2, exact.ndim))
+        assert (np.abs(exact - rounded).max(others) <= 0.6 / 64 * np.abs(exact).max(others)).all()  # half a step
 
 
 @pytest.mark.parametrize(
@@ -106,7 +110,7 @@ def test_the_bias_makes_up_for_the_rounded_weights(small, layer, tensor, axes):
 
 
 def test_tensorrt_builds_them(small, toolchain):
-    assert compile_graph(in_form(small, "tensorrt", NAMES), "plugin-free", toolchain)[1:4] == b"trt"
+    assert compile_graph(in_form(small, "tensorrt"), "plugin-free", toolchain)[1:4] == b"trt"
 
 
 @pytest.fixture(scope="session")
