@@ -21,6 +21,7 @@ from deploy_rcnn.cli.options import (
     with_import_options,
 )
 from deploy_rcnn.cli.terminal import progress_bars
+from deploy_rcnn.errors import UserError
 from deploy_rcnn.import_hints import ImportHints
 
 Checkpoint = Annotated[
@@ -30,6 +31,16 @@ MaxApDrop = Annotated[float, Option(metavar="POINTS", help="The AP, in points of
 Examples = Annotated[
     Path | None, Option("--data", metavar="DATA", help="Images like those to come; labels are optional.")
 ]
+
+
+def _parse_value_range(text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise UserError(f"--value-range is two numbers, as in 0,4095, not '{text}'.") from None
+    return low, high
 
 
 @with_import_options
@@ -44,6 +55,9 @@ def export(
     max_detections: Annotated[int | None, Option(metavar="K", help="The most detections an image.")] = None,
     proposals: Annotated[int | None, Option(metavar="R", help="Proposals an image for the box head.")] = None,
     nms_iou: Annotated[float | None, Option(metavar="T", help="The final NMS's IoU threshold.")] = None,
+    value_range: Annotated[
+        str | None, Option(metavar="LOW,HIGH", help="Black and white, in pictures of more than 8 bits.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Write a checkpoint as one ONNX file."""
@@ -58,6 +72,7 @@ def export(
             max_detections=max_detections,
             proposals=proposals,
             nms_iou=nms_iou,
+            value_range=_parse_value_range(value_range),
             hints=hints,
             force=force,
             progress=progress,

@@ -12,7 +12,7 @@ from deploy_rcnn.engine.toolchain import Toolchain
 from deploy_rcnn.engine.twin import Twin
 from deploy_rcnn.errors import CheckFailed
 from deploy_rcnn.files import sha256
-from deploy_rcnn.precision.gate import Gate
+from deploy_rcnn.precision.gate import Drop, Gate
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress
 from deploy_rcnn.runtime.engine_file import Engine, EngineDescription, Shapes
@@ -46,7 +46,7 @@ class Candidate:
 
     engine: Engine
     check: Comparison | None = None
-    ap_drop: float | None = None
+    ap_drop: Drop | None = None
     milliseconds: float | None = None  # of the network, for one call
 
 
@@ -73,7 +73,7 @@ def build_candidate(job: BuildJob, lowering: str, progress: Progress) -> Candida
     if check and check.verdict == "fail":
         raise CheckFailed(f"The {lowering} engine differs from {job.source}, so it was not saved. {check.summary}")
     with TensorRTBackend(engine) as backend:
-        ap_drop = job.gate.drop(backend, progress) if job.gate else None
+        ap_drop = job.gate.judge(backend, progress) if job.gate else None
         sizes = [prepare_for(backend, image).input_size for image in job.images]
         alike = [image for image, size in zip(job.images, sizes, strict=True) if size == sizes[0]]
         timing = benchmark(backend, alike, TIMING_SECONDS, progress)

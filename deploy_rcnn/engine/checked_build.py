@@ -113,7 +113,9 @@ def _through_gate(candidate: Candidate, reduction: Reduction) -> Candidate:
     if candidate.ap_drop is None:
         return candidate
     built = candidate.engine.description
-    drop = reduction.confirm(f"The {built.lowering} engine", built.model.precision, candidate.ap_drop)
+    drop = reduction.confirm(
+        f"The {built.lowering} engine", built.model.precision, candidate.ap_drop.points, candidate.ap_drop.margin
+    )
     scored = replace(built, model=replace(built.model, ap_drop=drop))
     return replace(candidate, engine=Engine(candidate.engine.path, candidate.engine.plan, scored))
 

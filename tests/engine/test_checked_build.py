@@ -18,7 +18,7 @@ from deploy_rcnn.engine import toolchain as toolchains
 from deploy_rcnn.engine.plan import BuildFailed, compile_graph, timing_cache_path
 from deploy_rcnn.model.checkpoint import save_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
-from deploy_rcnn.precision.gate import Gate
+from deploy_rcnn.precision.gate import Drop, Gate
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.runtime.cuda import Gpu
 from tests.support.engine_faults import damage, spoil_plugins
@@ -116,7 +116,7 @@ def test_a_full_disk_or_a_failed_gate_stops_the_build(
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     stand_in.spoil = spoil
-    monkeypatch.setattr(Gate, "drop", lambda gate, backend, progress: 9.0 if backend.gpu else 0.0)
+    monkeypatch.setattr(Gate, "judge", lambda gate, backend, progress: Drop(9.0 if backend.gpu else 0.0, 0.1))
     options = ["--precision", "fp16", "--data", trained.data / "val", "--size", "128x192"]
     result = command("build", trained.onnx, "-o", tmp_path / "m.engine", *options)
     assert (result.status, said in result.err, tried, list(tmp_path.iterdir())) == (status, True, ["plugins"], [])
