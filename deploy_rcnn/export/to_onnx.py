@@ -3,9 +3,10 @@
 import logging
 import math
 import re
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import onnx
@@ -13,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from deploy_rcnn import contract
+from deploy_rcnn.errors import UserError
 from deploy_rcnn.export.symbolic import OpsAsNodes
 from deploy_rcnn.graph.nodes import add_functions
+from deploy_rcnn.model.backbone import exports_at_one_size
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
+from deploy_rcnn.model.fusion import TRACING_LOCK
 from deploy_rcnn.runtime.onnx_file import describe
 
 IR_VERSION = 10
@@ -38,6 +42,12 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     """Export a model that is on the CPU."""
     description = model.description
     fixed = description.config.resize.fixed
+    if not fixed and exports_at_one_size(description.config):
+        size = description.usual_size or max(description.config.resize.covering_sizes)
+        raise UserError(
+            f"A model on '{description.config.backbone}' exports only at a fixed input size. "
+            f"Give one, such as --size {size[0]}x{size[1]}."
+        )
     names = [*contract.OUTPUTS, *contract.stage_names(description.levels)]
     size = fixed or (7 * 32, 9 * 32)
     example = (torch.zeros((2, *size, 3), dtype=torch.uint8), torch.tensor([size] * 2, dtype=torch.int32))
@@ -46,7 +56,7 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
     least = math.ceil(32 / multiple)  # tracing assumes more than one cell; the file itself has no such limit
     steps = {} if fixed else {1: torch.export.Dim("rows", min=least), 2: torch.export.Dim("columns", min=least)}
     sides = {axis: multiple * dim if multiple > 1 else dim for axis, dim in steps.items()}
-    with torch.no_grad(), _quiet():
+    with TRACING_LOCK, torch.no_grad(), _quiet():
         program = torch.export.export(
             _Flat(model, names).eval(),
             example,
@@ -94,13 +104,26 @@ def _drop_tracing_notes(graph: onnx.GraphProto) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns about PyTorch's own internals, which users can do nothing about."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """The exporter warns about PyTorch's own internals, which users can do nothing about. Other threads still warn."""
+    exporting = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != exporting or record.levelno >= logging.ERROR
+
+    class OnThisThread(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            return threading.get_ident() == exporting and issubclass(category, FutureWarning)
+
+    # `catch_warnings` would silence every thread, and then undo the filters that they had added meanwhile.
+    ignored: Any = OnThisThread("Ignored", (Warning,), {})
+    warnings.simplefilter("ignore", ignored)
+    handlers = list(logging.getLogger("torch.onnx").handlers)
+    for handler in handlers:
+        handler.addFilter(is_shown)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            yield
+        yield
     finally:
-        logger.setLevel(level)
+        for handler in handlers:
+            handler.removeFilter(is_shown)
+        with suppress(ValueError):  # another thread has reset them
+            warnings.filters.remove(("ignore", None, ignored, None, 0))  # type: ignore[attr-defined]

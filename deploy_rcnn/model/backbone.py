@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -35,8 +36,7 @@ def last_stage(config: ModelConfig, pretrained: bool) -> tuple[nn.Module, int]:
 
 def _from_timm(config: ModelConfig, strides: tuple[int, ...], pretrained: bool) -> Any:
     name, layout = config.backbone, config.resnet
-    _settings(name)
-    shape: dict[str, Any] = {"features_only": True}
+    shape = {"features_only": True, **_any_size(name)}
     if layout:
         shape |= {"layers": layout.blocks, "cardinality": layout.groups, "base_width": layout.group_width}
     try:
@@ -56,7 +56,43 @@ def _from_timm(config: ModelConfig, strides: tuple[int, ...], pretrained: bool) 
         ) from error
     if layout:
         _move_strides(backbone, layout)
-    return backbone
+    return _ChannelsFirst(backbone) if getattr(backbone, "output_fmt", None) == "NHWC" else backbone
+
+
+def exports_at_one_size(config: ModelConfig) -> bool:
+    """Swin pads and masks its windows by the input's size, which takes PyTorch far too long to trace with symbols."""
+    return config.backbone != TORCHVISION_MOBILENET and bool(_any_size(config.backbone))
+
+
+@cache
+def _any_size(name: str) -> dict[str, Any]:
+    """The options under which a timm model takes other inputs than the one that it was trained on, as Swin can."""
+    if not _settings(name).fixed_input_size:
+        return {}
+    options = {"strict_img_size": False}
+    for tried in (options, {}):
+        # A model says no with an unknown keyword, an assertion, or shapes that do not fit.
+        with suppress(TypeError, AssertionError, RuntimeError, ValueError), torch.device("meta"):
+            timm.create_model(name, features_only=True, **tried).eval()(torch.zeros(1, 3, 5 * 32, 11 * 32))  # type: ignore[arg-type]
+            return tried
+    raise UserError(
+        f"The timm model '{name}' cannot be a backbone: it gives no feature maps for inputs of other sizes than "
+        "{}x{}, and training varies the size. Take a Swin, a ConvNeXt or a ResNet.".format(
+            *_settings(name).input_size[1:]
+        )
+    )
+
+
+class _ChannelsFirst(nn.Module):
+    """For a timm model whose feature maps are [B, h, w, C]."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__()
+        self.body = body
+        self.feature_info = body.feature_info
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        return [features.permute(0, 3, 1, 2) for features in self.body(pixels)]
 
 
 def _move_strides(resnet: Any, layout: ResNetLayout) -> None:

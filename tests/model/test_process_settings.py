@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from deploy_rcnn import Detector
 from deploy_rcnn.data.shapes import write_shapes
 from deploy_rcnn.description import Description
+from deploy_rcnn.export.to_onnx import _quiet
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.model.fp32 import FullPrecision
 from deploy_rcnn.model.fusion import fused
@@ -191,3 +193,15 @@ def test_other_threads_print_while_onnx_runtime_is_silenced(capsys):
         sys.stdout.write("ours")
         on_another_thread(sys.stdout.write, "theirs")
     assert capsys.readouterr().out == "theirs"
+
+
+def test_an_export_silences_only_its_own_thread_and_keeps_the_filters_that_others_add():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        before = list(warnings.filters)
+        with _quiet():
+            warnings.warn("the exporter's", FutureWarning, stacklevel=1)
+            on_another_thread(warnings.warn, "the program's", FutureWarning)
+            on_another_thread(warnings.simplefilter, "error", BytesWarning)
+        assert warnings.filters == [("error", None, BytesWarning, None, 0), *before]
+    assert [str(warning.message) for warning in shown] == ["the program's"]
