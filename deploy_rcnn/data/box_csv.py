@@ -1,5 +1,6 @@
 """CSV with a box a row, in pixels: TensorFlow's, which names its columns, and RetinaNet's, which does not."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -25,19 +26,26 @@ def _is_retinanet_row(row: list[str]) -> bool:
 
 
 def read_box_csv(documents: Documents) -> Annotations | None:
-    found, unknown = Annotations(), []
+    found = Annotations()
     for file in documents.named(".csv"):
         if rows := read_table(file, _is_header):
             _add_rows(found, documents, file, column_names(rows[0][1]), rows[1:])
         elif (rows := read_table(file, _is_retinanet_row)) and rows[0][0] == _first_line(file):
             _add_rows(found, documents, file, _COLUMNS, rows)
-        elif any(suffix in head_of(file).lower() for suffix in IMAGE_SUFFIXES):
-            unknown.append(f"{file} names images, but is neither TensorFlow's nor RetinaNet's CSV: not read.")
+        elif _names_images(head_of(file).lower()):
+            documents.unread[file] = (
+                f"{file} names images, but is not read: it has neither the columns {', '.join(_COLUMNS)}, nor those "
+                "values in that order from its first line on."
+            )
     if not found.records and not found.problems:
         return None
-    found.problems += unknown
     found.number_classes()
     return found
+
+
+def _names_images(head: str) -> bool:
+    """And is neither VIA's, which has its own reader, nor a model's detections."""
+    return any(suffix in head for suffix in IMAGE_SUFFIXES) and not re.search("region_shape_attributes|score", head)
 
 
 def _first_line(file: Path) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from deploy_rcnn.data import outlines
-from deploy_rcnn.data.documents import Documents, checked
+from deploy_rcnn.data.documents import Documents, checked, is_instances
 from deploy_rcnn.data.image_index import ImageIndex
 from deploy_rcnn.data.records import Annotations, Label, Record
 from deploy_rcnn.errors import UserError
@@ -49,12 +49,13 @@ def read_coco(files: Documents) -> Annotations | None:
     for file, content in list(files.json.items()):
         if isinstance(content, dict) and "images" in content and {"annotations", "categories"} & set(content):
             split = files.split_of(file, by_own_name=True)
-            documents.append((split, file, checked(files.json.pop(file), _Document, file, "COCO")))
+            with files.reading(file):
+                documents.append((split, file, checked(files.json.pop(file), _Document, file, "COCO")))
             content.clear()
     if not documents:
         return None
     found = Annotations()
-    documents.sort(key=lambda x: (x[0] != "train", x[0], not _is_instances(x[1])))
+    documents.sort(key=lambda x: (x[0] != "train", x[0], not is_instances(x[1])))
     for split, file, document in documents:
         for category in _classes(document):
             found.categories.setdefault(category.name.strip(), category.id)
@@ -64,16 +65,12 @@ def read_coco(files: Documents) -> Annotations | None:
     return found
 
 
-def _is_instances(file: Path) -> bool:
-    return file.name.startswith("instances")
-
-
 def _refuse_two_versions(records: list[Record]) -> None:
     """Of two files that label the same images of a split, nothing tells which is the later."""
     seen: dict[Hashable, Record] = {}
     for record in records:
         first = seen.setdefault((record.image, record.split, record.match and record.match.fit), record)
-        rivals = first.source != record.source and _is_instances(first.source) == _is_instances(record.source)
+        rivals = first.source != record.source and is_instances(first.source) == is_instances(record.source)
         if rivals and first.labels != record.labels:
             raise UserError(f"{first.source} and {record.source} both label {record.image}. Give only one.")
 

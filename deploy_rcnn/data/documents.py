@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,23 @@ _OTHER_TASKS = ("captions", "image_info", "panoptic", "person_keypoints", "stuff
 _DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']([\w.-]+)")
 
 
+def is_instances(file: Path) -> bool:
+    return file.name.startswith("instances")
+
+
 class Documents:
     def __init__(self, root: Path, files: list[Path], images: ImageIndex) -> None:
         self.root = root
         self.files = files
         self.images = images
+        self.unread: dict[Path, str] = {}  # files that may hold labels, each with why it was passed over
+        self._has_instances = any(map(is_instances, self.named(".json")))
+        inner: dict[Path, Folder] = {
+            folder: folder.relative_to(root).parts if folder.is_relative_to(root) else ()
+            for folder in {file.parent for file in files}
+        }
+        splits = folder_splits(inner.values())
+        self._splits = {folder: splits[parts] for folder, parts in inner.items()}
 
     def named(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if file.name.lower().endswith(suffixes)]
@@ -35,21 +49,24 @@ class Documents:
             return split
         return self._splits[file.parent]
 
-    @cached_property
-    def _splits(self) -> dict[Path, str]:
-        inner: dict[Path, Folder] = {
-            folder: folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else ()
-            for folder in {file.parent for file in self.files}
-        }
-        splits = folder_splits(inner.values())
-        return {folder: splits[parts] for folder, parts in inner.items()}
+    @contextmanager
+    def reading(self, file: Path) -> Iterator[None]:
+        """Beside COCO's `instances` files, a fault in another JSON file is named and stops nothing."""
+        try:
+            yield
+        except UserError as error:
+            if is_instances(file) or not self._has_instances:
+                raise
+            self.unread[file] = f"{error} It is not read."
 
     @cached_property
     def json(self) -> dict[Path, Any]:
-        files = self.named(".json")
-        if any(file.name.startswith("instances") for file in files):
-            files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
-        return {file: read_json(file) for file in files}
+        contents = {}
+        for file in self.named(".json"):
+            if not (self._has_instances and file.name.startswith(_OTHER_TASKS)):
+                with self.reading(file):
+                    contents[file] = read_json(file)
+        return contents
 
     @cached_property
     def xml(self) -> dict[Path, Element]:

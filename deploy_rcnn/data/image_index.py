@@ -24,6 +24,10 @@ def stem_of(name: str) -> str:
     return stem if suffix.lower() in IMAGE_SUFFIXES else name
 
 
+class AmbiguousName(UserError):
+    """Several images fit an annotation equally well."""
+
+
 class Fit(NamedTuple):
     """How well an image's place agrees with an annotation. Of two, the greater is the better."""
 
@@ -113,10 +117,15 @@ class ImageIndex:
 
     def find(self, names: Sequence[str], source: Path, split: str = UNSPLIT) -> Match:
         """The image of the first of `names` that has one. `source` is the annotation file."""
+        errors = []
         for name in names:
             if namesakes := self._by_stem.get(_folded(stem_of(name))):
-                return self._choose(namesakes, name.replace("\\", "/"), source, split)
-        raise UserError(f"{source} names {names[0]}, which is not in {self.root} (see --images).")
+                try:
+                    return self._choose(namesakes, name.replace("\\", "/"), source, split)
+                except UserError as error:
+                    errors.append(error)
+        missing = f"{source} names {names[0]}, which is not in {self.root} (see --images)."
+        raise errors[0] if errors else UserError(missing)
 
     def _choose(self, found: _Namesakes, name: str, source: Path, split: str) -> Match:
         folder, _, last = name.rpartition("/")
@@ -135,7 +144,7 @@ class ImageIndex:
         if ((stated and not in_stated) or other_split) and not beside:
             raise UserError(not_its_image(source, name, image))
         if len(found.images) > 1:
-            raise UserError(f"{source} names {name}, which could be {image} or {found.images[1][0]}.")
+            raise AmbiguousName(f"{source} names {name}, which could be {image} or {found.images[1][0]}.")
         parallel = _shared(place.parts[::-1], home[::-1]) if own else 0
         agreement = 0 if UNSPLIT in (split, place.split) else 1 if split == place.split else -1
         fit = Fit(in_stated and whole and not beside, own, parallel, agreement, _shared(place.parts, home))

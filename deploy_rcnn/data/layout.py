@@ -1,9 +1,8 @@
 """Recognising what a folder or an annotation file holds."""
 
-import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from deploy_rcnn.data.assembly import assemble
@@ -23,11 +22,12 @@ from deploy_rcnn.data.yolo import read_yolo
 from deploy_rcnn.data.yolo_project import PROJECT_SUFFIXES
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.folders import IMAGE_SUFFIXES, find_images, visible_files
+from deploy_rcnn.process import without_garbage_collection
 
 log = logging.getLogger(__name__)
 
 # Folders often hold a conversion beside the original, and then the first row's formats are taken.
-READERS = (
+READERS: tuple[dict[str, Callable[[Documents], Annotations | None]], ...] = (
     {"COCO": read_coco, "Pascal VOC": read_voc},
     {"CVAT": read_cvat, "labelme": read_labelme, "Label Studio": read_label_studio},
     {"YOLO": read_yolo},
@@ -41,19 +41,7 @@ class NoAnnotations(UserError):
     """There may be images, but nothing labels them."""
 
 
-@contextmanager
-def _not_collecting() -> Iterator[None]:
-    """A large file becomes millions of objects with no cycles, which the collector would search again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_not_collecting()
+@without_garbage_collection()  # a large file is millions of objects with no cycles, to be searched again and again
 def read_dataset(path: Path, images: Path | None = None) -> Dataset:
     """Read a data set's folder, or one annotation file. Its images are in `images`, or else around it."""
     if not path.is_dir():
@@ -73,12 +61,14 @@ def read_dataset(path: Path, images: Path | None = None) -> Dataset:
         for name, annotations in found.items():
             if any(record.labels for record in annotations.records):
                 annotations.problems += _passed_over(documents, rank, name, annotations)
+                annotations.problems += [*documents.unread.values(), *(unlabelled[1].problems if unlabelled else ())]
                 return assemble(path, name, annotations)
             unlabelled = unlabelled or (name, annotations)
     if unlabelled:
         return assemble(path, *unlabelled)
     names = [name for readers in READERS for name in readers]
-    raise NoAnnotations(f"Found no {', '.join(names[:-1])} or {names[-1]} annotations in {path}.")
+    summary = f"Found no {', '.join(names[:-1])} or {names[-1]} annotations in {path}."
+    raise NoAnnotations(" ".join([summary, *list(documents.unread.values())[:1]]))
 
 
 def _passed_over(documents: Documents, rank: int, taken: str, annotations: Annotations) -> Iterator[str]:

@@ -95,6 +95,11 @@ def _class_attribute(regions: list[_Region], file: Path) -> str | None:
     """VIA has no classes, only attributes that its user names. None if no region has a value for any."""
     used = sorted({key for region in regions for key, value in region.region_attributes.items() if _values(value)})
     if not used:
+        if len(keys := {frozenset(region.region_attributes) for region in regions} - {frozenset()}) > 1:
+            raise UserError(
+                f"The regions of {file} differ in their attributes ({', '.join(sorted(frozenset.union(*keys)))}), and "
+                "none has a value. In VIA, write each region's class into one attribute named `class`."
+            )
         return None
     for candidates in (*([key for key in used if key.lower() in names] for names in _CLASS_ATTRIBUTES), used):
         if len(candidates) == 1:

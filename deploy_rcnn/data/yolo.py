@@ -4,6 +4,7 @@ from pathlib import Path
 
 from deploy_rcnn.data import outlines
 from deploy_rcnn.data.documents import Documents
+from deploy_rcnn.data.image_index import AmbiguousName
 from deploy_rcnn.data.namesakes import find_strays
 from deploy_rcnn.data.records import Annotations, Label, Record
 from deploy_rcnn.data.yolo_project import NAME_LISTS, Project, read_project
@@ -17,7 +18,7 @@ def read_yolo(documents: Documents) -> Annotations | None:
     found = Annotations()
     project = read_project(documents, found.problems)
     documents = project.documents
-    by_image = _label_files(project, found.problems)
+    by_image, ambiguous = _label_files(project, found.problems)
     if not project.names and not any(map(_holds_boxes, by_image.values())):
         return None
 
@@ -27,6 +28,8 @@ def read_yolo(documents: Documents) -> Annotations | None:
     if unlisted := [image for image in by_image if image not in splits]:
         found.problems.append(f"No split lists {len(unlisted)} labelled images, such as {unlisted[0]}: left out.")
     for image, split in splits.items():
+        if image not in by_image and image.stem in ambiguous:  # it may have boxes, so it is no background
+            continue
         labels = _labels(by_image[image], project) if image in by_image else []
         found.records.append(
             Record(by_image.get(image, image), image, split, (0, 0), labels, image.stem, in_shares=True)
@@ -39,10 +42,10 @@ def read_yolo(documents: Documents) -> Annotations | None:
     return found
 
 
-def _label_files(project: Project, problems: list[str]) -> dict[Path, Path]:
-    """By their images."""
+def _label_files(project: Project, problems: list[str]) -> tuple[dict[Path, Path], set[str]]:
+    """By their images; and the stems of those that fit several."""
     documents = project.documents
-    matches, reasons = [], {}
+    matches, reasons, ambiguous = [], {}, set()
     for file in documents.named(".txt"):
         if file.name.lower() in NAME_LISTS or file in project.lists:
             continue
@@ -50,13 +53,15 @@ def _label_files(project: Project, problems: list[str]) -> dict[Path, Path]:
             matches.append(documents.images.find([file.stem], file, documents.split_of(file)))
         except UserError as error:
             reasons[file] = str(error)
+            if isinstance(error, AmbiguousName):
+                ambiguous.add(file.stem)
     reasons |= {match.source: reason for match, reason in find_strays(matches).items()}
     problems += [f"{reason} Its boxes are left out." for file, reason in reasons.items() if _holds_boxes(file)]
     by_image: dict[Path, Path] = {}
     for image, file, *_ in matches:
         if file not in reasons and by_image.setdefault(image, file) != file:
             raise UserError(f"{by_image[image]} and {file} both label {image}. Give the folder of one.")
-    return by_image
+    return by_image, ambiguous
 
 
 def _holds_boxes(file: Path) -> bool:

@@ -75,6 +75,13 @@ def test_parallel_folders_keep_their_labels_apart(tmp_path):
     assert (splits, "labels/b/1.txt" in problems) == ({"all": "images/a/2.jpg images/b/2.jpg"}, True)
 
 
+def test_images_that_one_yolo_file_could_label_are_not_background(tmp_path):
+    dataset = read_dataset(
+        write(tmp_path, {"a.txt": ROW, "b.txt": ROW, "classes.txt": "cat"}, ["a.jpg", "a.png", "b.jpg"])
+    )
+    assert ([x.image.name for x in dataset.samples], "could be" in dataset.problems[0]) == (["b.jpg"], True)
+
+
 def test_a_stale_name_in_a_file_does_not_take_the_image_of_another(tmp_path):
     dataset = read_dataset(write(tmp_path, {"a.xml": voc("dog", "b.jpg"), "b.xml": voc("cat", "b.jpg")}, ["b.jpg"]))
     assert (boxes_of(dataset), "a.xml" in dataset.problems[0]) == ([[("cat", *BOX)]], True)
@@ -93,6 +100,7 @@ def test_two_paths_that_lead_to_one_file_are_both_left_out(tmp_path):
         ({"a.json": coco("1.jpg", "b/1.jpg", "2.jpg")}, "1.jpg b/1.jpg c/2.jpg", {"all": "1.jpg b/1.jpg c/2.jpg"}),
         ({"b/1.json": labelme("../a/1.jpg")}, "a/2.jpg b/1.jpg", {"all": "b/1.jpg"}),
         ({"b/1.json": labelme("../a/1.jpg")}, "a/1.jpg c/1.jpg", {"all": "a/1.jpg"}),
+        ({"val/1.xml": voc(filename="b.jpg")}, "train/1.jpg val/b.jpg", {"val": "val/b.jpg"}),
         ({"x/xml/1.xml": voc(filename="1.jpg")}, "images/1.jpg x/masks/1.png", {"all": "images/1.jpg"}),
         (
             {"train.json": coco("1.jpg"), "val.json": coco("2.jpg")},
@@ -139,6 +147,9 @@ THREE_XML = {f"Annotations/{n}.xml": voc() for n in (1, 2, 3)}
         ({"instances_train.json": coco("1.jpg"), "val.json": coco("2.jpg")}, "1.jpg", ""),
         (TWO | {"3.json": labelme("3.jpg")}, "1.jpg", "such as 3.jpg, are labelled only in labelme"),
         (TWO | {"1.txt": ROW, "3.txt": ROW}, "1.jpg", "1 images, such as 3.jpg, are labelled only in YOLO"),
+        (TWO | {"annotations/log.json": "{}\n{}"}, "1.jpg", "log.json is not readable JSON"),
+        (TWO | {"lvis.json": {"images": [{"id": 1}], "categories": []}}, "1.jpg", "lvis.json is not a valid COCO"),
+        (TWO | {"more.csv": "image,x,y,w,h\n3.jpg,1,2,3,4"}, "1.jpg", "more.csv names images, but is not read"),
         (THREE_XML | LISTS, "1.jpg", "such as Annotations/3.xml: left out"),
         (TWO | {"annotations/instances_val.json": coco("1.jpg", "2.jpg")}, "1.jpg", "1.jpg is in the train and val"),
         (

@@ -82,6 +82,9 @@ def test_the_class_attribute_of_via_is_never_guessed(tmp_path):
     assert classes(name="Tom", Class="cat", pose="left") == classes(type="cat", pose="left") == ("cat",)
     with pytest.raises(UserError, match="attributes animal, pose, and any could be the class"):
         classes(animal="cat", pose="left")
+    regions = [{"shape_attributes": RECT, "region_attributes": {name: ""}} for name in ("cat", "dog")]
+    with pytest.raises(UserError, match=r"differ in their attributes \(cat, dog\)"):
+        read_dataset(write(tmp_path, {"via.json": via(regions)}))
 
 
 def test_via_tells_files_of_one_name_apart_by_their_size(tmp_path):
