@@ -14,7 +14,7 @@ from deploy_rcnn.data.holdout import split_json, training_split
 from deploy_rcnn.description import Description
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.files import sha256, write_files
-from deploy_rcnn.model.backbone import with_backbone
+from deploy_rcnn.model.backbone import exports_at_one_size, with_backbone
 from deploy_rcnn.model.backend import TorchBackend, find_device
 from deploy_rcnn.model.checkpoint import load_checkpoint
 from deploy_rcnn.model.faster_rcnn import FasterRCNN
@@ -103,6 +103,11 @@ def _begin(
     memory = -int(team.greatest(-memory)[0])  # all must fit alike
     machine = fitting.Machine(device.type, fastest_precision(device), memory, team.size)
     settings = fitting.fit(given, preset, training, machine)
+    resize = fitting.resize_of(settings, preset.config)
+    if not resize.fixed and exports_at_one_size(preset.config):
+        size = resize.usual_input_size(sample.size for sample in training)
+        log.info("This backbone exports at one input size, so it is fixed at %dx%d. --size chooses another.", *size)
+        settings = fitting.fit(replace(given, size=size), preset, training, machine)
     config = fitting.config_of(settings, preset.config)
     usual = config.resize.usual_input_size(sample.size for sample in training)
     if team.leads:
