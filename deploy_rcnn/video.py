@@ -16,6 +16,7 @@ import numpy as np
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import drafts_of, writing
 from deploy_rcnn.outputs import MARK
+from deploy_rcnn.threads import CORES, thread_limit
 
 VIDEO_SUFFIXES = {
     ".3gp",
@@ -33,6 +34,7 @@ VIDEO_SUFFIXES = {
     ".wmv",
 }
 DEFAULT_RATE = 30.0
+MAX_THREADS = 16  # FFmpeg advises against more
 MIN_MISSING_SECONDS = 0.05  # an audio codec's delay makes a whole file seem up to this much short
 TICKS_A_SECOND = 60_000  # MPEG-4 allows up to 65,535, and this many suit every usual frame rate
 QUANTISER = 3  # from 1, the best, to 31
@@ -90,6 +92,7 @@ def timed_frames(path: Path) -> Iterator[Frame]:
     """A file that is damaged or cut short gives all the frames that it has, and then raises."""
     with _opened(path) as (container, stream):
         stream.codec_context.thread_type = "AUTO"
+        stream.codec_context.thread_count = min(MAX_THREADS, thread_limit() or CORES)
         start, interval = (container.start_time or 0) / 1e6, 1 / _rate(stream)
         is_avi = container.format.name == "avi"  # whose times are those of decoding, and late by a fixed delay
         count, time = 0, -interval
@@ -206,6 +209,7 @@ def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Cal
         try:
             stream: Any = container.add_stream("mpeg4", Fraction(rate).limit_denominator(1001))
             stream.codec_context.height, stream.codec_context.width = size
+            stream.codec_context.thread_count = min(MAX_THREADS, thread_limit() or CORES)
             stream.time_base = stream.codec_context.time_base = tick
             stream.codec_context.options = {"qmin": str(QUANTISER), "qmax": str(QUANTISER)}
             yield add

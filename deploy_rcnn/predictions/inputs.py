@@ -82,7 +82,9 @@ def images_to_stream(given: Encoded | Iterable[ImageSource]) -> Iterable[ImageSo
         return (picture.content for picture in pictures_in(find_inputs([given])))
     if isinstance(given, Encoded):
         return decode_pages(given) if count_pages(given) > 1 else [given]
-    return list(map(_single, given)) if isinstance(given, list | tuple) else map(_single, given)
+    # A list tells the pipeline that it need not copy the images. The headers of many files are not read in advance.
+    whole = isinstance(given, list | tuple) and sum(isinstance(x, PathLike) for x in given) <= 1
+    return list(map(_single, given)) if whole else map(_single, given)
 
 
 def _single(source: ImageSource) -> ImageSource | UserError:

@@ -43,7 +43,7 @@ def try_to_detect(backend: Backend, images: Iterable[ImageSource | UserError]) -
         return iter(run(list(map(load, images))))
     if not isinstance(images, list | tuple):  # an iterator may overwrite an image while a thread has yet to read it
         images = (image if isinstance(image, UserError) else snapshot(image) for image in images)
-    batches = _batched(prefetch(load, images), backend.batch_size)
+    batches = _batched(prefetch(load, images, backend.threads), backend.batch_size)
     return chain.from_iterable(prefetch(run, batches, backend.lanes) if backend.lanes > 1 else map(run, batches))
 
 
