@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from deploy_rcnn import contract
 from deploy_rcnn.errors import UserError
+from deploy_rcnn.export.linear_names import name_linear_weights
 from deploy_rcnn.export.symbolic import OpsAsNodes
 from deploy_rcnn.graph.nodes import add_functions
 from deploy_rcnn.model.backbone import exports_at_one_size
@@ -72,6 +73,7 @@ def to_onnx(model: FasterRCNN) -> onnx.ModelProto:
         )
     proto = exported.model_proto
     _name_axes(proto.graph)
+    name_linear_weights(proto, model)
 
     # The stages were outputs only to get their names.
     proto.graph.value_info.extend(proto.graph.output[len(contract.OUTPUTS) :])

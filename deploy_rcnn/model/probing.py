@@ -39,7 +39,7 @@ def probe(model: FasterRCNN, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     unfolded = any(isinstance(x, nn.BatchNorm2d) for x in model.backbone.modules())
     with ExitStack() as hooks:
         for module in () if unfolded else model.modules():
-            if isinstance(module, FusedConvolution | nn.Conv2d | nn.Linear):
+            if isinstance(module, FusedConvolution | nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
                 hooks.callback(module.register_forward_pre_hook(note).remove)
         own_pyramid = model.features(images, sizes)
         rpn = model.rpn(pyramid, images.shape[1:3], sizes)
