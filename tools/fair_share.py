@@ -5,6 +5,7 @@ python -m tools.fair_share [SECONDS_A_TURN]
 Each busy job is one thread. Of N jobs, training among them, a fair share is 1/N of its speed on idle cores.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -33,6 +34,7 @@ from deploy_rcnn.train.settings import Settings
 from deploy_rcnn.train.team import Team
 
 IDLE_TURNS = 3
+BUSY_JOB = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(10**6))"  # it ends if this is killed
 
 
 def training_step(folder: Path) -> Callable[[], None]:
@@ -52,7 +54,7 @@ def training_step(folder: Path) -> Callable[[], None]:
 def busy_jobs(count: int) -> Iterator[None]:
     with ExitStack() as jobs:
         for _ in range(count):
-            job = jobs.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            job = jobs.enter_context(subprocess.Popen([sys.executable, "-c", BUSY_JOB, str(os.getpid())]))
             jobs.callback(job.kill)
         yield
 
@@ -63,7 +65,7 @@ def speed(step: Callable[[], None], seconds: float, threads: int, spin_control: 
         if thread.name == openmp.SLEEPING_TEAM and not spin_control:
             thread.join()
     with limit_threads(threads), nullcontext() if spin_control else mock.patch.object(openmp.spin_control, "update"):
-        for _ in range(2):
+        for _ in range(2 if spin_control else 0):  # for it to notice the load
             step()
         began, cpu_began, steps = time.monotonic(), time.process_time(), 0
         while time.monotonic() - began < seconds:
@@ -72,7 +74,7 @@ def speed(step: Callable[[], None], seconds: float, threads: int, spin_control: 
         return steps / (time.monotonic() - began), (time.process_time() - cpu_began) / steps
 
 
-def main(seconds: float = 4) -> None:
+def main(seconds: float = 3) -> None:
     with TemporaryDirectory() as folder, keeping_freed_memory():
         step = training_step(Path(folder))
         for _ in range(40):  # oneDNN makes its kernels for each size of batch

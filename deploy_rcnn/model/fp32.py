@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__, F.scaled_dot_product_attention)
+_CONVOLUTIONS = (F.conv2d, F.conv1d, F.conv_transpose2d)
+_PRODUCTS = (F.linear, torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__, F.scaled_dot_product_attention)
 
 
 def _conv2d(
@@ -50,16 +51,16 @@ class FullPrecision(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if args and function in (F.conv2d, F.linear, *_PRODUCTS) and args[0].dtype == torch.float32:
-            if function is F.conv2d:
-                if not any(isinstance(x, str) for x in (*args, *kwargs.values())):  # padding="same"
-                    return _conv2d(*args, **kwargs)
-            elif not _products_are_rounded(args[0].is_cuda):
-                return function(*args, **kwargs)
-            elif function is F.linear:
-                return _linear(*args, **kwargs)
-            return function(*map(_doubled, args), **{name: _doubled(x) for name, x in kwargs.items()}).float()
-        return function(*args, **kwargs)
+        if function not in (*_CONVOLUTIONS, *_PRODUCTS) or not args or args[0].dtype != torch.float32:
+            return function(*args, **kwargs)
+        if function in _PRODUCTS and not _products_are_rounded(args[0].is_cuda):
+            return function(*args, **kwargs)
+        if function is F.linear:
+            return _linear(*args, **kwargs)
+        if function is F.conv2d and not any(isinstance(x, str) for x in (*args, *kwargs.values())):  # padding="same"
+            return _conv2d(*args, **kwargs)
+        # The rest are few, and nothing rounds FP64.
+        return function(*map(_doubled, args), **{name: _doubled(x) for name, x in kwargs.items()}).float()
 
 
 @contextmanager

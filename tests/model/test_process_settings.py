@@ -96,6 +96,7 @@ def test_layers_keep_their_bits_in_a_program_that_allows_rounding(device, rounde
     torch.manual_seed(0)
     maps = torch.randn(4, 64, 32, 64, device=device)
     layers = nn.Conv2d(64, 64, 3, (1, 2), 1), nn.Conv2d(64, 64, 3, padding="same"), nn.Linear(64, 256)
+    layers += (nn.ConvTranspose2d(64, 64, 2, 2),)
     for layer in (*(layer.to(device) for layer in layers), lambda x: x @ x.mT):
         with FullPrecision():
             result = layer(maps)
