@@ -121,7 +121,7 @@ class _Pages:
         read, pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, range=(number, number + 1))
         if not read:
             raise ValueError("its pixels do not decode")
-        pixels = pages[0] if pages[0].ndim == 2 else pages[0][..., [2, 1, 0, 3][: pages[0].shape[2]]]
+        pixels: np.ndarray = pages[0] if pages[0].ndim == 2 else pages[0][..., [2, 1, 0, 3][: pages[0].shape[2]]]
         planar = tags.get(Tag.PlanarConfiguration) == 2 and pixels.ndim == 3  # which some releases of OpenCV scramble
         if planar and (self.image is None or not np.array_equal(pixels >> 8, np.asarray(_upright(self.image.copy())))):
             raise ValueError("its deep channels are stored as separate planes. Save them interleaved")

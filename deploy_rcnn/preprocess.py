@@ -93,7 +93,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
 
     on_white = on("white")
-    return on_white if np.min(on_white) < NEARLY_WHITE else on("black")
+    return on_white if np.asarray(on_white).min() < NEARLY_WHITE else on("black")
 
 
 def _as_the_model_sees(source: ImageSource, resize: Resize) -> Image.Image:
