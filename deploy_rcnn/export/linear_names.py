@@ -20,9 +20,9 @@ def name_linear_weights(graph: onnx.ModelProto, model: nn.Module) -> None:
     for node, *_ in layers(graph).values():
         if node.op_type == "MatMul" and node.input[1] in stored:
             values = numpy_helper.to_array(stored[node.input[1]])
-            if name := next((name for name, own in unnamed.items() if np.array_equal(own, values)), None):
-                names[node.input[1]] = name
-                del unnamed[name]
+            if source := next((name for name, own in unnamed.items() if np.array_equal(own, values)), None):
+                names[node.input[1]] = source
+                del unnamed[source]
     for value in (*graph.graph.initializer, *graph.graph.value_info):
         value.name = names.get(value.name, value.name)
     for node in graph.graph.node:

@@ -54,7 +54,7 @@ def read_evidence(data: PathLike | Sequence[Path], classes: Sequence[str], image
     if len(parts) > 1:
         judging, choosing = (part.part(range(len(part.scored))) for part in parts[:2])
     elif len((whole := parts[0]).scored) > 1:
-        empty = [sample.crowd.all() for sample in whole.samples] or [False] * len(whole.scored)
+        empty = [bool(sample.crowd.all()) for sample in whole.samples] or [False] * len(whole.scored)
         rows = np.argsort(empty, kind="stable").tolist()  # so that each half gets its share of those with objects
         judging, choosing = whole.part(rows[::2]), whole.part(rows[1::2])
     else:

@@ -4,10 +4,13 @@ import logging
 from contextlib import suppress
 from typing import Literal
 
+import numpy as np
+
+from deploy_rcnn import contract
 from deploy_rcnn.detections import Detections
 from deploy_rcnn.errors import UserError
 from deploy_rcnn.preprocess import Prepared
-from deploy_rcnn.runtime.backend import Arrays
+from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.pipeline import infer, named_inputs
 from deploy_rcnn.validate.borderline import could_follow
 from deploy_rcnn.validate.causes import Scene
@@ -16,7 +19,8 @@ from deploy_rcnn.validate.stages import compare_stages
 
 log = logging.getLogger(__name__)
 
-Excuse = Literal["tie", "borderline"]
+Excuse = Literal["tie", "borderline", "undecidable"]
+EQUAL_LOGITS = 1e-6  # of the largest: a few steps of FP32
 
 
 def find_excuse(
@@ -44,7 +48,17 @@ def find_excuse(
         return None
     if follow((first, second), only_ties=True) and _same_when_fed(reference, candidate, image, first, second):
         return "tie"
-    return "borderline" if proposals.agrees else None
+    if proposals.agrees:
+        return "borderline"
+    # Another framework breaks ties in its own way, and a saved reference has no objectness to feed the candidate.
+    is_opaque = type(reference.backend(stages=True)).probe is Backend.probe
+    return "undecidable" if is_opaque and _best_anchors_tie(second, config.proposals_per_level) else None
+
+
+def _best_anchors_tie(stages: Arrays, count: int) -> bool:
+    """Whether most of the `count` best have the same objectness as the next."""
+    best = np.sort(stages[contract.OBJECTNESS][0])[-count - 1 :]
+    return bool(np.median(np.diff(best)) <= EQUAL_LOGITS * np.abs(best).max())
 
 
 def _same_when_fed(reference: Contender, candidate: Contender, image: Prepared, first: Arrays, second: Arrays) -> bool:

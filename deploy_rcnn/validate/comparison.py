@@ -23,7 +23,7 @@ class Comparison:
     agreeing: int = 0  # detections; below FP32, those that have a partner
     borderline: int = 0  # that differ by a close call
     differing: int = 0
-    # In FP32, the largest on images with no close call, in pixels of the network's input. Below, the median, as a
+    # In FP32, the largest but for the close calls, in pixels of the network's input. Below, the median, as a
     # share of the box's longer side.
     box_error: float = 0.0
     score_error: float = 0.0
@@ -34,8 +34,12 @@ class Comparison:
     stages: list[StageError] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two differ
     tied: int = 0  # detections that differ only by the order in which equal scores were taken
+    undecidable_images: int = 0  # left out: their anchors tie, and the reference cannot show how it chose among them
 
     def add(self, result: Match, excuse: Excuse | None) -> None:
+        if excuse == "undecidable":
+            self.undecidable_images += 1
+            return
         self.agreeing += result.agreeing
         if excuse == "tie":
             self.tied += result.differing
@@ -43,8 +47,9 @@ class Comparison:
             self.borderline += result.differing
         else:
             self.differing += result.differing
-            self.box_error = max(self.box_error, result.box_error)
-            self.score_error = max(self.score_error, result.score_error)
+        box_error, score_error = result.agreeing_errors if excuse else (result.box_error, result.score_error)
+        self.box_error = max(self.box_error, box_error)
+        self.score_error = max(self.score_error, score_error)
 
     def decide(self) -> None:
         allowed = TOLERANCES[self.precision]
@@ -69,6 +74,8 @@ class Comparison:
         if self.verdict == "inconclusive":
             return self._why_inconclusive()
         sentences = [self._counts()]
+        if self.undecidable_images:
+            sentences.append(f"Anchors tie on {self.undecidable_images} of the images, which are left out.")
         if self.stage:
             sizes = (f" by {x.error:.2g} ({x.tolerance:.2g} is allowed)" for x in self.stages if x.stage == self.stage)
             layer = f", from the layer {self.layer}" if self.layer else ""
@@ -80,6 +87,11 @@ class Comparison:
         return " ".join(sentences)
 
     def _why_inconclusive(self) -> str:
+        if self.undecidable_images:
+            return (
+                f"Anchors tie on {self.undecidable_images} of {self.images} images, as on a blank picture, and "
+                "nothing is found in any other. Give --data with objects in it."
+            )
         if self.borderline:
             return f"The one detection in {self.images} images is borderline. Give --data with more objects in it."
         margin = TOLERANCES[self.precision].margin

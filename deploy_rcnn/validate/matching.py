@@ -45,6 +45,7 @@ class Match:
     differing: int  # on the side that has more without a partner in tolerance
     box_error: float  # the largest, over the pairs that are near
     score_error: float
+    agreeing_errors: tuple[float, float]  # the same two, over the pairs that agree
 
 
 def match(reference: Detections, candidate: Detections) -> Match:
@@ -53,9 +54,11 @@ def match(reference: Detections, candidate: Detections) -> Match:
     reach = np.maximum(NEAR * (reference.boxes[:, 2:] - reference.boxes[:, :2]).max(1), BOX_TOLERANCE)
     near = (reference.labels[:, None] == candidate.labels) & (table <= reach[:, None])
     pairs = pair_up(np.maximum(table / BOX_TOLERANCE, gaps / SCORE_TOLERANCE), near)
-    agreeing = int(((table[pairs] <= BOX_TOLERANCE) & (gaps[pairs] <= SCORE_TOLERANCE)).sum())
-    differing = max(len(reference), len(candidate)) - agreeing
-    return Match(agreeing, differing, float(table[pairs].max(initial=0)), float(gaps[pairs].max(initial=0)))
+    errors = np.stack([table[pairs], gaps[pairs]], 1)
+    agreeing = errors[(table[pairs] <= BOX_TOLERANCE) & (gaps[pairs] <= SCORE_TOLERANCE)]
+    differing = max(len(reference), len(candidate)) - len(agreeing)
+    box_error, score_error = errors.max(0, initial=0).tolist()
+    return Match(len(agreeing), differing, box_error, score_error, tuple(agreeing.max(0, initial=0).tolist()))
 
 
 @dataclass(frozen=True)

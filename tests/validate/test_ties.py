@@ -24,21 +24,31 @@ def eager(model):
     change_weight(model, "box_head.deltas.bias", lambda _: np.float32([0, 0, 4, 4] * 3))  # so that the boxes overlap
 
 
-def rounded_otherwise(tensor, source, by_class):
-    """Adds under 1e-6 to a tensor, by an amount that varies along it, as another runtime's rounding would."""
+def rounded_otherwise(tensor, by_class):
+    """On a black picture, adds under 1e-6 to a tensor, by amounts that vary as another runtime's rounding would."""
 
     def change(model):
         graph, make = model.graph, onnx.helper.make_node
         place, node = next((place, x) for place, x in enumerate(graph.node) if tensor in x.output)
         node.output[0] = "exact"
-        constants = {"last": np.array([-1]), "tiny": np.float32(1e-6), "fast": np.float32(997)}
+        source = next(x for x in graph.node if x.op_type == contract.SELECT_PROPOSALS).input[2]  # the anchors
+        source = contract.PROPOSALS if by_class else source
+        constants = {
+            "last": np.array([-1]),
+            "tiny": np.float32(1e-6),
+            "nothing": np.float32(0),
+            "fast": np.float32(997),
+        }
         graph.initializer.extend(map(onnx.numpy_helper.from_array, constants.values(), constants))
         graph.initializer.append(onnx.numpy_helper.from_array(np.array([1.0, 0, 0, 0], "f4"), "first_class"))
         nodes = [
-            make("ReduceSum", [source, "last"], ["seed"], keepdims=by_class),
+            make("ReduceSum", [source, "last"], ["seed"], keepdims=int(by_class)),
             make("Mul", ["seed", "fast"], ["phase"]),
             make("Sin", ["phase"], ["wave"]),
-            make("Mul", ["wave", "tiny"], ["noise"]),
+            make("ReduceMax", [contract.IMAGES], ["brightest"], keepdims=0),
+            make("Cast", ["brightest"], ["is_lit"], to=onnx.TensorProto.BOOL),
+            make("Where", ["is_lit", "nothing", "tiny"], ["size"]),
+            make("Mul", ["wave", "size"], ["noise"]),
             make("Mul", ["noise", "first_class"], ["shift"]) if by_class else make("Identity", ["noise"], ["shift"]),
             make("Add", ["exact", "shift"], [tensor]),
         ]
@@ -50,8 +60,8 @@ def rounded_otherwise(tensor, source, by_class):
 
 
 TIES = {
-    "anchors": rounded_otherwise(contract.OBJECTNESS, contract.DELTAS, 0),
-    "detections": rounded_otherwise(contract.CLASS_LOGITS, contract.PROPOSALS, 1),
+    "anchors": rounded_otherwise(contract.OBJECTNESS, by_class=False),
+    "detections": rounded_otherwise(contract.CLASS_LOGITS, by_class=True),
 }
 
 
@@ -84,6 +94,17 @@ PLANTED = {name: FAULTS[name][1] for name in ("anchors moved", "the RPN's NMS", 
 def test_ties_hide_no_fault(reference, tmp_path, among, fault):
     result = compare(reference, tmp_path, TIES[among], PLANTED[fault])
     assert (result.verdict, result.tied) == ("fail", 0)
+
+
+def test_against_a_saved_reference_tied_anchors_prove_neither_a_match_nor_a_fault(trained, reference, tmp_path):
+    honest = changed_onnx(reference, tmp_path / "honest.onnx", TIES["anchors"])
+    faulty = changed_onnx(honest, tmp_path / "faulty.onnx", FAULTS["the RPN's NMS"][1])
+    verdicts = []
+    for images in ([BLACK], [BLACK, trained.images[0]]):
+        workflows.parity(reference, data=images, save=tmp_path / "saved.npz", device="cpu")
+        results = workflows.parity(tmp_path / "saved.npz", honest, faulty, device="cpu").comparisons
+        verdicts += [(x.verdict, x.undecidable_images) for x in results]
+    assert verdicts == [("inconclusive", 1), ("inconclusive", 1), ("pass", 1), ("inconclusive", 2)]
 
 
 def test_a_reference_is_saved_from_a_file_whose_name_is_not_utf8(trained, tmp_path):
