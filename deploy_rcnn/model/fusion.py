@@ -77,7 +77,8 @@ class _Tracer(fx.Tracer):
     """Every module in the process calls it while it traces, so it lets those of other threads through."""
 
     def __init__(self) -> None:
-        super().__init__(autowrap_modules=())  # or it would replace the functions of `math` too
+        # By default it would replace the functions of `math` too.
+        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self._thread = threading.get_ident()
 
     def getattr(self, name: str, value: Any, proxies: dict[str, Any]) -> Any:

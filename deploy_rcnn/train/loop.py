@@ -56,8 +56,8 @@ def _deferred_interrupts() -> Iterator[list[int]]:
         yield received
     finally:
         restore()
-        for number in received:
-            if callable(handler := before[signal.Signals(number)]) and handler is not signal.default_int_handler:
+        for number in map(signal.Signals, received):
+            if callable(handler := before[number]) and handler is not signal.default_int_handler:
                 handler(number, None)
 
 
