@@ -11,6 +11,7 @@ from typer.main import get_command
 from deploy_rcnn import workflows
 from deploy_rcnn.cli import app
 from deploy_rcnn.data.shapes import write_shapes
+from deploy_rcnn.validate import benchmark
 from deploy_rcnn.video import video_writer
 from tests.support.manual import PAGES, blocks_in, commands_in, run_page
 from tests.support.pictures import picture
@@ -48,6 +49,8 @@ def test_every_link_leads_to_a_file_and_its_heading():
 def home(trained, stand_in, shared_exports, tmp_path, monkeypatch):
     """The files that the pages speak of. The engines are the stand-in's."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(benchmark, "WARM_UP_CALLS", 0)  # at the pages' sizes, a call of the stand-in takes a second
+    monkeypatch.setattr(benchmark, "MIN_CALLS", 1)
     write_shapes(Path("my_data"), {"train": 16, "val": 48, "test": 16})
     shutil.copytree("my_data/test", "photos")
     shutil.move("photos/annotations.json", "labels.json")
@@ -64,6 +67,8 @@ def home(trained, stand_in, shared_exports, tmp_path, monkeypatch):
 
 def for_the_test_model(words):
     """New runs go elsewhere, so that the commands after them have a model that has learnt."""
+    if words[0] == "bench":
+        return [*words, "--seconds", "0.05"]
     if words[0] != "train":
         return ["run/best.safetensors" if word.endswith(".pth") else word for word in words]
     words = [f"new_{word}" if word.startswith("run") else word for word in words]
