@@ -84,13 +84,13 @@ def contents(folder):
         ("build m.onnx -o old.engine --max-ap-drop -1", "from 0 to 100"),
         ("predict m.onnx *.gif", "matches"),
         ("predict m.onnx a.jpg -o notes.txt", "must end in .json"),
-        ("predict m.onnx a.jpg --coco labels.json", "is no results file"),
-        ("eval m.onnx nothing --coco labels.json", "is no results file"),
+        ("predict m.onnx a.jpg --coco labels.json", "did not write it"),
+        ("eval m.onnx nothing --coco labels.json", "did not write it"),
         ("predict m.onnx cut.jpg -o r.csv", "cut.jpg"),
         ("parity m.onnx m.onnx", "give --data"),
         ("parity m.onnx m.onnx --data a.jpg --report old.onnx", "must end in .html"),
         ("optimize m.safetensors --data a.jpg -o old.onnx", "at least two images"),
-        ("bundle m.onnx -o .", "not an empty folder"),
+        ("bundle m.onnx -o .", "m.onnx is inside"),
         ("bundle m.onnx -o new --name ../x", "--name takes"),
         ("train nothing --out run --resume", "no run to resume"),
         ("train --out run --settings notes.txt", "must map"),
@@ -101,7 +101,7 @@ def contents(folder):
 )
 def test_bad_input_gets_one_message_and_changes_nothing(workspace, command, words, named):
     before = contents(workspace)
-    result = command(*words.split())
+    result = command(*words.split(), *["--force"] * ("-o old." in words))  # even with leave to replace it
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
     assert named in result.err
     assert contents(workspace) == before
@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_the_earlier_output(workspace, command, monkeypatch):
 
     before = contents(workspace)
     monkeypatch.setattr(os, "fsync", fail)
-    result = command("build", "m.onnx", "-o", "old.onnx", "--lower-only")
+    result = command("build", "m.onnx", "-o", "old.onnx", "--lower-only", "--force")
     assert (result.status, "Cannot write old.onnx" in result.err) == (2, True)
     assert contents(workspace) == before
 

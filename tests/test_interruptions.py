@@ -11,6 +11,7 @@ import zlib
 import numpy as np
 import pytest
 
+from deploy_rcnn.train.folder import LOCK
 from deploy_rcnn.video import video_writer
 from tests.support.pictures import picture
 
@@ -33,7 +34,8 @@ def capped(folder, kind, limit, words, fatal=False, seconds=300):
 
 
 def named_files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and ".partial" not in path.name}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if ".partial" not in path.name and path.name != LOCK}
 
 
 @pytest.mark.slow
@@ -71,6 +73,7 @@ def test_a_full_disk_or_a_kill_in_mid_write_leaves_every_name_as_it_was(trained,
     for name in ("old/v.mp4", "old/val_0000.jpg", *(f"old.{suffix}" for suffix in suffixes)):
         (tmp_path / name).write_text('["earlier work"]')
     before = named_files(tmp_path)
+    words += " --force" * (" old" in words)
     result = capped(tmp_path, "RLIMIT_FSIZE", 300 if "train" in words else 2000, words, killed)
     assert result.returncode == (-signal.SIGXFSZ if killed else 2), result.stderr
     assert killed or "Cannot write" in result.stderr

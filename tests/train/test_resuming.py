@@ -10,6 +10,7 @@ import torch
 
 from deploy_rcnn import Detector, UserError
 from deploy_rcnn.data.shapes import write_shapes
+from deploy_rcnn.train.folder import LOCK
 from deploy_rcnn.workflows import training
 
 OPTIONS = {"model": "tiny", "epochs": 4, "short_side": 64, "batch_size": 4, "device": "cpu"}
@@ -47,7 +48,7 @@ def assert_same_weights(first, second):
 def test_two_epochs_a_kill_and_a_resume_give_the_weights_of_four(data, whole, tmp_path, command):
     killed = subprocess.run([sys.executable, "-c", SCRIPT, data, tmp_path / "run", "0.55"])
     assert killed.returncode == -signal.SIGKILL
-    assert "never overwritten" in command("train", data, "--out", tmp_path / "run").err
+    assert "Give --resume" in command("train", data, "--out", tmp_path / "run").err
     assert "keeps its settings" in command("train", data, "--out", tmp_path / "run", "--resume", "--epochs", 5).err
     training.learn_only(out=tmp_path / "run", resume=True)
     assert_same_weights(whole, tmp_path / "run")
@@ -79,7 +80,7 @@ def test_a_full_disk_leaves_the_last_whole_state(data, whole, tmp_path, monkeypa
             progress=lambda task, x: task == "Training" and x > 0.6 and patch.setattr(os, "fsync", fail),
             **OPTIONS,
         )
-    assert not list(tmp_path.glob(".*"))
+    assert {path.name for path in tmp_path.glob(".*")} <= {LOCK}
     training.learn_only(data, tmp_path, resume=True)
     assert_same_weights(whole, tmp_path)
 

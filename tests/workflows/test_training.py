@@ -55,7 +55,7 @@ def test_with_no_split_and_no_tensorrt_train_makes_one_and_skips_the_other(tmp_p
 
     weights = (tmp_path / "run/best.safetensors").read_bytes()
     again = command(*words)
-    assert (again.status, "never overwritten" in again.err) == (2, True)
+    assert (again.status, "Give --resume" in again.err) == (2, True)
     assert (tmp_path / "run/best.safetensors").read_bytes() == weights
 
 
@@ -97,7 +97,7 @@ def test_eval_writes_coco_results_that_pycocotools_scores_alike(trained, tmp_pat
     for stage in (theirs.evaluate, theirs.accumulate, theirs.summarize):
         stage()
     assert (ours["ap"], ours["by_size"]["medium"]) == pytest.approx(theirs.stats[[0, 4]], abs=1e-6)
-    assert "is no results file" in command("eval", trained.onnx, data, "--coco", data / "annotations.json").err
+    assert "is an input" in command("eval", trained.onnx, data, "--coco", data / "annotations.json").err
 
 
 @pytest.mark.gpu
