@@ -76,7 +76,7 @@ def test_a_band_is_fitted_and_saved_unless_one_is_given_or_an_inherited_one_suit
 
 @pytest.mark.slow
 def test_thermal_data_trains_to_the_ap_of_8_bits(trained, plenty, tmp_path, caplog):
-    """The demo is the same run on 8 bits. On 12 it is the same run again, as its batches are the same."""
+    """The demo is the same run on 8 bits. 12 bits need no run here, as they give the same batches."""
     learn_only(deep_copy(trained.data, tmp_path / "data", thermal), tmp_path / "run", model="tiny", epochs=DEMO_EPOCHS)
     best = tmp_path / "run/best.safetensors"
     assert load_checkpoint(best).description.config.resize.value_range == pytest.approx((29000, 30020), abs=80)
