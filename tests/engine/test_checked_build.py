@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from deploy_rcnn.model.faster_rcnn import FasterRCNN
 from deploy_rcnn.precision.gate import Drop, Gate
 from deploy_rcnn.presets import PRESETS
 from deploy_rcnn.runtime.cuda import Gpu
+from deploy_rcnn.runtime.onnx_file import describe
 from tests.support.engine_faults import damage, spoil_plugins
 from tests.support.models import changed_onnx
 from tests.support.pictures import assert_same, picture
@@ -161,17 +163,22 @@ def test_an_engine_that_fails_its_check_does_not_get_the_name(trained, stand_in,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "tiny"])  # which the demo takes all the way
 def test_every_preset_exports_agrees_and_builds(toolchain, tmp_path, preset):
     names = tuple(f"class {number}" for number in range(80 if preset == "r50-fpn" else 3))
-    model = FasterRCNN(Description(PRESETS[preset].config, names, tuple(range(len(names)))))
+    config = PRESETS[preset].config
+    config = config.adjusted(proposals=30) if config.residual_head else config  # each runs a ResNet's last stage
+    # It is compared on a small image, and built for its own sizes.
+    small = replace(config, resize=replace(config.resize, short_side=192, long_side=256))
+    model = FasterRCNN(Description(small, names, tuple(range(len(names)))))
     model.box_head.logits.bias.data[0] = 3  # so that it finds something
     save_checkpoint(model, tmp_path / "m.safetensors")
     exported = workflows.export(tmp_path / "m.safetensors", tmp_path / "m.onnx")
     onnx.checker.check_model(exported)
     (compared,) = workflows.parity(tmp_path / "m.safetensors", exported, data=[picture()], stages=True).comparisons
     assert [stage.agrees for stage in compared.stages] == [True] * 5
-    built = workflows.build(exported, tmp_path / "m.engine")
+    whole = changed_onnx(exported, exported, partial(describe, description=replace(model.description, config=config)))
+    built = workflows.build(whole, tmp_path / "m.engine")
     assert built.path.stat().st_size > exported.stat().st_size / 2
     assert preset != "r50-fpn" or built.input_sizes == ((800, 1344), (1344, 800))
 

@@ -55,7 +55,9 @@ def test_agrees_with_the_loop(run_op, shape, max_output, dtype):
 
 
 @pytest.mark.slow
-def test_6000_boxes_in_a_group_agree_with_torchvision(run_op):
+def test_6000_boxes_in_a_group_agree_with_torchvision(run_op, request):
+    if "kernels" in request.keywords and not torch.cuda.is_available():
+        pytest.skip("the interpreter is slow at this size, and the plugin graph runs the same kernels")
     rng = np.random.default_rng(1)
     boxes = random_boxes(rng, (6000,), extent=120)
     scores = rng.permutation(6000).astype(np.float32) - 3000

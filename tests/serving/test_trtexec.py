@@ -17,7 +17,7 @@ from deploy_rcnn import workflows
 from deploy_rcnn.engine.lowering import PLUGIN_FREE
 from deploy_rcnn.engine.plan import compile_graph
 from deploy_rcnn.runtime.engine_file import TENSORRT_RTX
-from deploy_rcnn.runtime.tensorrt import tensorrt_logger
+from deploy_rcnn.runtime.loaded_engine import tensorrt_logger
 from tests.support.manual import blocks_in, commands_in
 
 OLD_FOLDER = "/usr/src/tensorrt/bin"

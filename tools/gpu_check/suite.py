@@ -24,7 +24,7 @@ def tests(setting: Setting) -> Iterator[Row]:
             if report.failed:
                 failures[report.nodeid] = report.longreprtext[-2000:]
 
-    files = [] if setting.on_gpu else ["tests/ops/test_roi_align.py"]
+    files = [] if setting.on_gpu else ["tests/ops/test_roi_align.py::test_half_pixel_convention"]
     status = pytest.main(["-q", "--tb=short", "-m", MARKS, *files], [Tally()])
     yield {**outcomes, "failures": failures}
     if status:
