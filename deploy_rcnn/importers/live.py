@@ -49,9 +49,7 @@ class LiveModel:
         with self._refusing():
             whole = deepcopy(wrapper).cpu().float().eval()
         self.model = TorchvisionModel(whole, descend(whole, path))
-        transform = self.model.detector.transform
-        if hints.min_size == 0:
-            transform.resize = lambda image, target=None: (image, target)
+        transform = self.model.detector.transform  # the user may ask for other sides than the model's own
         transform.min_size = (hints.min_size,) if hints.min_size else transform.min_size
         transform.max_size = hints.max_size or transform.max_size
 

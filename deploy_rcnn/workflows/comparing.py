@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,8 @@ def parity(
         comparisons = [compare_recorded(first, results, dataset, other, progress) for other in others]
     else:
         sources: Any = find_unlabelled(place, optional_path(images)) if place else data
-        expected = _in_torchvision(reference, hints, sources) or contender(reference)
+        own_hints = _for_live_reference(hints, candidates) if is_live(reference) else hints
+        expected = _in_torchvision(reference, own_hints, sources) or contender(reference)
         if save:
             count = saved.save_reference(Path(save), expected, [*others, expected][0], sources, progress)
             log.info("Saved the reference's outputs on %d images in %s.", count, save)
@@ -147,6 +148,13 @@ def _labels(data: Path, images: Path | None) -> Dataset | None:
         if not isinstance(error, NoAnnotations):
             log.warning("The report has no AP. %s", error)
         return None
+
+
+def _for_live_reference(hints: ImportHints, candidates: Sequence[ModelSource]) -> ImportHints:
+    """Options describe the candidates. Were the reference resized to suit them, a wrong one would be verified."""
+    if any(kind_of(model) == FOREIGN and not is_live(model) for model in candidates):
+        hints = ImportHints(classes=hints.classes, boxes_only=hints.boxes_only, min_size=hints.min_size)
+    return replace(hints, min_size=0 if hints.min_size == 0 else None, max_size=None)
 
 
 def _in_torchvision(model: ModelSource, hints: ImportHints, images: Sequence[ImageSource]) -> Contender | None:

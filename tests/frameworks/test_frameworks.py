@@ -34,6 +34,7 @@ NAMES = ("cat", "dog", "hen", "pig")
 SHALLOW = (1, 1, 1, 2)  # blocks in each stage: the last has one with no convolution on its shortcut too
 SMALL = {"INPUT.MIN_SIZE_TEST": 330, "INPUT.MAX_SIZE_TEST": 500, "MODEL.RPN.POST_NMS_TOPK_TEST": 200}
 FEWER = {"model.test_cfg.rpn.max_per_img": 200}
+RESIZE = "test_dataloader.dataset.pipeline.1"
 D2 = "COCO-Detection/faster_rcnn_{}.yaml".format
 MM3, MM2 = "faster_rcnn/faster-rcnn_{}_1x_coco.py".format, "faster_rcnn/faster_rcnn_{}_1x_coco.py".format
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
     "detectron2 C4": ("detectron2", D2("R_50_C4_1x"), {**SMALL, "MODEL.RPN.POST_NMS_TOPK_TEST": 50}),
     "detectron2 DC5": ("detectron2", D2("R_50_DC5_1x"), {**SMALL, "MODEL.ROI_BOX_HEAD.FC_DIM": 64}),
     "detectron2 ResNeXt": ("detectron2", D2("X_101_32x8d_FPN_3x"), {**SMALL, "MODEL.RESNETS.DEPTH": 50}),
+    "detectron2 with no resizing": ("detectron2", D2("R_50_FPN_1x"), {**SMALL, "INPUT.MIN_SIZE_TEST": 0}),
     "detectron2 Mask R-CNN with options": (
         "detectron2",
         "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
@@ -63,6 +65,11 @@ CASES = {
     "MMDetection 3 pytorch": ("mmdetection3", MM3("r50_fpn"), {}),
     "MMDetection 3 caffe": ("mmdetection3", MM3("r50-caffe_fpn"), FEWER),
     "MMDetection 3 ResNeXt": ("mmdetection3", MM3("x101-32x4d_fpn"), {**FEWER, "model.backbone.depth": 50}),
+    "MMDetection 3 with no resizing": (
+        "mmdetection3",
+        MM3("r50_fpn"),
+        {**FEWER, "model.type": "mmdet.FasterRCNN", f"{RESIZE}.scale": None, f"{RESIZE}.scale_factor": 1.0},
+    ),
     "MMDetection 2 pytorch": ("mmdetection2", MM2("r50_fpn"), {}),
     "MMDetection 2 caffe": ("mmdetection2", MM2("r50_caffe_fpn"), FEWER),
 }
@@ -79,6 +86,8 @@ TORCHVISION = {
 FULL_DEPTH = {"detectron2 FPN", "fasterrcnn_resnet50_fpn", "resnet101"}
 # Each of these has the layers and ops of another case, which is exported and built for both.
 DEPLOYED_AS = {
+    "detectron2 with no resizing": "detectron2 FPN",
+    "MMDetection 3 with no resizing": "MMDetection 3 pytorch",
     "MMDetection 2 pytorch": "MMDetection 3 pytorch",
     "MMDetection 2 caffe": "MMDetection 3 caffe",
     "fasterrcnn_mobilenet_v3_large_fpn": "fasterrcnn_mobilenet_v3_large_320_fpn",
@@ -166,7 +175,7 @@ def test_torchvision(name, photographs, toolchain, tmp_path):
         np.testing.assert_allclose(pixels, 255 * resized.permute(1, 2, 0), atol=0.52)
         expected = torchvision_models.found_by(model, pixels, resize=False)
         assert_same(expected, found_in(backend, pixels), at_least=50)
-    assert workflows.parity(checkpoint, checkpoint, data=photographs[:1], hints=hints).import_verified
+    assert workflows.parity(model, checkpoint, data=photographs[:1], hints=hints).import_verified
     if name not in DEPLOYED_AS:
         assert_deploys(checkpoint, hints, pixels, expected)
 

@@ -211,6 +211,13 @@ def test_only_the_users_own_model_verifies_an_import(model, tmp_path, caplog):
     assert (other.verdict, other.import_verified) == ("fail", False)
 
 
+def test_options_describe_the_file_and_leave_the_live_reference_as_it_is(model, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "m.pth")
+    for min_size, verified in ((96, True), (80, False)):
+        hints = ImportHints(min_size=min_size, max_size=128, rpn_post_nms_top_n=60, box_detections_per_img=30)
+        assert workflows.parity(model, tmp_path / "m.pth", data=[picture()], hints=hints).import_verified is verified
+
+
 def test_the_workflows_take_a_live_model_and_our_own_results_verify_nothing(model, tmp_path):
     write_shapes(tmp_path / "data", {"val": 2}, (96, 128))
     image = tmp_path / "data/val/val_0000.jpg"

@@ -159,7 +159,8 @@ def test_mobilenet_needs_its_variant(theirs, tmp_path):
 def test_parity_runs_the_real_torchvision_and_says_when_it_has_not(theirs, tmp_path, command, monkeypatch):
     torch.save(theirs.model, tmp_path / "whole.pt")
     common = ("--data", theirs.image, "--json", *SIDES)
-    assert command("parity", theirs.path, tmp_path / "whole.pt", *common).json["import_verified"] is True
+    rebuilt = command("parity", theirs.path, tmp_path / "whole.pt", *common).json
+    assert (rebuilt["verdict"], rebuilt["import_verified"]) == ("pass", False)
 
     save_checkpoint(import_model(theirs.model, ImportHints()), tmp_path / "m.safetensors")
     unproved = command("parity", tmp_path / "m.safetensors", theirs.path, *common)
