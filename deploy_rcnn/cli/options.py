@@ -107,7 +107,8 @@ def _hints(
             )
     if anchor_sizes is not None:
         values["anchor_sizes"] = tuple(_numbers(row, "--anchor-sizes") for row in anchor_sizes.split("/"))
-    return ImportHints(**values | {"classes": parse_classes(classes)})
+    values["classes"] = parse_classes(classes)
+    return ImportHints(**values)
 
 
 def with_import_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -85,7 +85,7 @@ def _weights(source: Any, tensors: dict[str, Tensor]) -> Weights:
 
 
 def _architecture(weights: Weights) -> dict[str, Any]:
-    layers = layer_settings(weights) | {"torchvision_anchors": True, "aligned": False}
+    layers: dict[str, Any] = layer_settings(weights) | {"torchvision_anchors": True, "aligned": False}
     levels = range(len({name.split(".")[3] for name in weights.tensors if re.match(PYRAMID_BLOCK, name)}))
     channels = [weights[f"pyramid.laterals.{level}.weight"].shape[1] for level in levels]
     if channels == [160, 960]:

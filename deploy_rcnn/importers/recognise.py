@@ -94,7 +94,7 @@ def _reading(name: Any) -> Iterator[None]:
 
 def _read(name: Any, content: Any, chosen: WeightSet, hints: ImportHints) -> Foreign:
     if chosen.module is not None:
-        foreign, useful = from_torchvision.read_whole_model(name, chosen.detector, hints), set()
+        foreign, useful = from_torchvision.read_whole_model(name, chosen.detector, hints), set[str]()
     else:
         read, useful = READERS[chosen.mark]
         foreign = read(name, chosen.tensors, content, hints)

@@ -86,7 +86,7 @@ class Foreign:
     eps: Callable[[str], float] = lambda their_module: OUR_EPS
 
 
-def layer_settings(weights: Weights, **resnet: bool) -> dict[str, Any]:
+def layer_settings(weights: Weights, **resnet: Any) -> dict[str, Any]:
     """The fields of `ModelConfig` that the tensors' names and shapes decide."""
     residual = weights.has("box_head.convolutions.0.conv1")
     pyramid = weights.has("pyramid.laterals.0")

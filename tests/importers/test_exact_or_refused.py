@@ -130,6 +130,14 @@ def test_a_model_that_does_not_resize_imports_when_told(model, tmp_path):
         assert_same(found_by(model, IMAGE), found, at_least=30)
 
 
+@pytest.mark.slow
+def test_no_resizing_and_dilation_hold_in_the_onnx_file(tmp_path):
+    model = make_dilated([False, False, True])
+    model.transform.__class__ = NoResize
+    exported = workflows.export(model, tmp_path / "m.onnx", hints=ImportHints(min_size=0))
+    assert_same(found_by(model, IMAGE), detect(exported), at_least=50)
+
+
 def test_own_code_that_changes_nothing_is_taken_live_and_the_model_is_not_touched(model, stock, tmp_path, caplog):
     model.__class__ = Renamed
     model.backbone.register_forward_hook(only_look)
@@ -185,14 +193,18 @@ def test_proposals_that_tie_in_torchvisions_sigmoid_are_no_reason_to_refuse(mode
         detect(model)
 
 
-@pytest.mark.parametrize(("dilate", "stride"), [([False, False, True], 16), ([False, True, True], 8)])
-def test_a_dilated_resnet_imports_whole_and_as_a_state_dict(tmp_path, dilate, stride):
+def make_dilated(dilate):
     torch.manual_seed(0)
     body = resnet.ResNet(resnet.Bottleneck, [1, 1, 2, 2], width_per_group=8, replace_stride_with_dilation=dilate)
     backbone = BackboneWithFPN(body, {f"layer{n + 1}": str(n) for n in range(4)}, [256, 512, 1024, 2048], 16)
     heads = {"box_head": TwoMLPHead(16 * 49, 32), "box_predictor": FastRCNNPredictor(32, 5)}
     model = detection.FasterRCNN(backbone, min_size=96, max_size=128, **heads).eval()
-    expected = found_by(liven(model, lambda: model([as_input(IMAGE)])), IMAGE)
+    return liven(model, lambda: model([as_input(IMAGE)]))
+
+
+@pytest.mark.parametrize(("dilate", "stride"), [([False, False, True], 16), ([False, True, True], 8)])
+def test_a_dilated_resnet_imports_whole_and_as_a_state_dict(tmp_path, dilate, stride):
+    expected = found_by(model := make_dilated(dilate), IMAGE)
     torch.save(model.state_dict(), tmp_path / "m.pth")
     assert_same(expected, detect(model), at_least=50)
     assert_same(expected, detect(tmp_path / "m.pth", min_size=96, max_size=128, output_stride=stride), at_least=50)
