@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from deploy_rcnn.config import Size
-from deploy_rcnn.prefetch import CORES
 from deploy_rcnn.preprocess import ImageSource
 from deploy_rcnn.progress import Progress, silent
 from deploy_rcnn.runtime.backend import Backend
 from deploy_rcnn.runtime.pipeline import detect, finish, padded, prepare_for
+from deploy_rcnn.threads import CORES, thread_limit
 
 WARM_UP_CALLS, MIN_CALLS = 2, 5
 PARTS = ("preprocess", "copy", "network", "postprocess")
@@ -49,7 +49,7 @@ def hardware_name(gpu: str | None = None) -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    cpu = f"{CORES} cores of {name}"
+    cpu = f"{min(CORES, thread_limit() or CORES)} cores of {name}"
     return f"{gpu} with {cpu}" if gpu else cpu
 
 

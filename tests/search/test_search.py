@@ -9,7 +9,7 @@ from PIL import Image
 from deploy_rcnn import workflows
 from deploy_rcnn.model.backend import TorchBackend
 from deploy_rcnn.model.checkpoint import load_checkpoint
-from deploy_rcnn.precision.gate import read_two_parts
+from deploy_rcnn.precision.gate import Drop, read_two_parts
 from deploy_rcnn.runtime.onnx_file import describe, description_of, read_onnx
 from deploy_rcnn.search import variants
 from deploy_rcnn.search.trials import Search, Trial
@@ -39,7 +39,7 @@ def test_the_fastest_that_passes_on_both_parts_wins(trained, drops, winner):
     for number, (milliseconds, drop) in enumerate([(30, 0), (20, 0.1), (10, 1), (5, 1.01)]):
         describe(model := onnx.ModelProto(model_version=number), read_onnx(trained.onnx)[1])
         search.tried.append((Trial("fp32", (32, 32), 1, 1, milliseconds, drop), model))
-    chosen = search.confirm(SimpleNamespace(drop=lambda model, _: drops[model.model_version]))
+    chosen = search.confirm(SimpleNamespace(judge=lambda model, _: Drop(drops[model.model_version], None)))
     assert (chosen.model_version, description_of(chosen).ap_drop) == (winner, drops.get(winner, 0))
     assert [trial.chosen for trial, _ in search.tried] == [number == winner for number in range(4)]
 

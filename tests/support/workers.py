@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from deploy_rcnn.prefetch import CORES
+from deploy_rcnn.threads import CORES
 
 MOST_WORKERS = 8  # each holds PyTorch, and with more the longest tests decide the time
 THREAD_LIMITS = ("OMP_NUM_THREADS", "ORT_INTRA_OP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
