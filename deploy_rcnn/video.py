@@ -166,11 +166,6 @@ def _upright(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels[:: -1 if matrix[1, 1] < 0 else 1, :: -1 if matrix[0, 0] < 0 else 1])
 
 
-def read_frames(path: Path) -> Iterator[np.ndarray]:
-    """The pixels alone."""
-    return (frame.pixels for frame in timed_frames(path))
-
-
 @contextmanager
 def video_writer(path: Path, rate: float, size: tuple[int, int]) -> Iterator[Callable[..., None]]:
     """A function that adds an RGB frame to an MP4 file of `size`, height first.

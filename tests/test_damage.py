@@ -18,7 +18,7 @@ from deploy_rcnn.files import sha256
 from deploy_rcnn.preprocess import load_image, upright_size
 from deploy_rcnn.runtime.engine_file import read_engine
 from deploy_rcnn.train.settings import read_settings
-from deploy_rcnn.video import read_frames, video_writer
+from deploy_rcnn.video import timed_frames, video_writer
 from tests.support.pictures import picture
 
 STORED = Path(__file__).with_name("stored")
@@ -70,7 +70,7 @@ def test_a_video(tmp_path):
     with video_writer(path := tmp_path / "a.mp4", 10, (48, 64)) as add:
         for seed in range(3):
             add(np.asarray(picture((48, 64), seed)))
-    assert_survives(path.read_bytes(), other_bytes, path.write_bytes, lambda: list(read_frames(path)))
+    assert_survives(path.read_bytes(), other_bytes, path.write_bytes, lambda: list(timed_frames(path)))
 
 
 @pytest.mark.parametrize("source", [ONNX, CHECKPOINT], ids=lambda path: path.suffix)

@@ -35,7 +35,7 @@ class BuildJob:
     model: onnx.ModelProto  # in the engine's precision
     shapes: Shapes
     toolchain: Toolchain
-    images: Sequence[ImageSource] = ()  # to check and time on; the first is of the usual size
+    images: Sequence[ImageSource] = ()  # to check on; those of the first one's input size are also timed
     gate: Gate | None = None
     checked: bool = True  # if not, it is only timed
 

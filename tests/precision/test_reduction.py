@@ -54,9 +54,8 @@ def test_a_planted_overflow_fails_and_names_its_layer(trained, tmp_path, command
     source = changed_onnx(trained.onnx, tmp_path / "m.onnx", rescale_between)
     assert_same(Detector(trained.onnx)(picture()), Detector(source)(picture()))
     (tmp_path / "half.onnx").write_text("earlier work")
-    result = command(
-        "export", source, "-o", tmp_path / "half.onnx", "--precision", "fp16", *["--data", trained.data] * with_data
-    )
+    options = ["--force", "--precision", "fp16", *["--data", trained.data] * with_data]
+    result = command("export", source, "-o", tmp_path / "half.onnx", *options)
     assert (result.status, "overflows in box_head.trunk.0" in result.err) == (1, True)
     assert (tmp_path / "half.onnx").read_text() == "earlier work"
 

@@ -10,7 +10,7 @@ import pytest
 
 from deploy_rcnn import Detector, UserError, workflows
 from deploy_rcnn.runtime.onnx_file import describe, description_of
-from deploy_rcnn.video import length_and_rate, read_frames, video_writer
+from deploy_rcnn.video import length_and_rate, timed_frames, video_writer
 from tests.support.models import changed_onnx
 from tests.support.pictures import assert_same, picture
 
@@ -80,7 +80,7 @@ def test_an_unreadable_file_is_reported_and_the_rest_are_done(trained, tmp_path,
 
 def test_videos_give_each_frames_detections_and_a_drawn_video(trained, tmp_path):
     videos = [write_video(tmp_path / "é 1.mp4", 9), write_video(tmp_path / "b%d.avi", 3)]
-    frames = list(read_frames(videos[0]))
+    frames = [frame.pixels for frame in timed_frames(videos[0])]
     assert np.abs(frames[1].astype(int) - picture(seed=1)).mean() < 5  # so the channels are in order
     predictions = workflows.predict(trained.onnx, videos, draw=tmp_path / "out", threshold=0.2)
     assert [x.frame for x in predictions] == [*range(9), *range(3)]
@@ -90,7 +90,10 @@ def test_videos_give_each_frames_detections_and_a_drawn_video(trained, tmp_path)
         "é 1.mp4": (9, 12.5),
         "b%d.avi.mp4": (3, 12.5),
     }
-    drawn, expected = next(read_frames(tmp_path / "out/é 1.mp4")).astype(int), predictions[0].detections.draw(frames[0])
+    drawn, expected = (
+        next(timed_frames(tmp_path / "out/é 1.mp4")).pixels.astype(int),
+        predictions[0].detections.draw(frames[0]),
+    )
     assert np.abs(drawn - expected).mean() < np.abs(drawn - frames[0]).mean()
 
 
