@@ -81,6 +81,7 @@ def test_cuda_with_no_gpu_is_an_error(trained, kind):
         Detector(getattr(trained, kind), "cuda")
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_2000_images_of_mixed_sizes(trained):
     whole, rng = np.asarray(picture((400, 400))), np.random.default_rng(0)
     images = (whole[:height, :width].copy() for height, width in rng.integers(40, 400, (2000, 2)))

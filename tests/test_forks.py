@@ -47,6 +47,7 @@ assert scores() == expected
 """
 
 
+@pytest.mark.slow
 def test_forked_workers_find_what_their_parent_does_and_exit(trained):
     words = [sys.executable, "-c", PROGRAM, trained.images[0], trained.onnx, trained.checkpoint]
     with psutil.Popen(words, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "2"}) as program:

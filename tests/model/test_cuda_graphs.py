@@ -70,9 +70,8 @@ def test_a_backend_that_is_never_closed_gives_its_memory_back(trained, stand_in)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    ("precision", "allowed"), [("fp16", 0.002), pytest.param("bf16", 0.02, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("precision", "allowed"), [("fp16", 0.002), ("bf16", 0.02)])
+@pytest.mark.slow
 def test_half_precision_keeps_the_ap(trained, plenty, device, precision, allowed):
     full, half = (Detector(trained.checkpoint, device, precision=name)(picture()) for name in ("fp32", precision))
     assert half.boxes.dtype == np.float32

@@ -79,6 +79,7 @@ def test_onnx_runtime_computes_int8_in_integers_in_every_part(reduced, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_a_layer_that_costs_too_much_is_found_and_left_in_float(plenty, trained, tmp_path):
     source = changed_onnx(trained.onnx, tmp_path / "m.onnx", widen_one_channel)
     path = workflows.export(source, tmp_path / "int8.onnx", precision="int8", data=plenty.data, max_ap_drop=3)
@@ -89,6 +90,7 @@ def test_a_layer_that_costs_too_much_is_found_and_left_in_float(plenty, trained,
 
 
 @pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.slow
 def test_past_the_allowed_drop_nothing_is_saved_and_layers_are_blamed(
     trained, tmp_path, command, monkeypatch, labelled
 ):

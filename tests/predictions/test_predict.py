@@ -104,6 +104,7 @@ def test_a_video_that_is_cut_short_gives_its_frames_and_says_so(trained, tmp_pat
     assert (result.status, "of 40 frames" in result.err, 5 < len(result.json) < 30) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_a_long_video_streams_in_flat_memory(trained, tmp_path):
     stream = workflows.stream_predictions(trained.onnx, write_video(tmp_path / "v.mp4", 700), output=tmp_path / "r.csv")
     used = [psutil.Process().memory_info().rss for _ in stream]

@@ -62,7 +62,11 @@ def test_optimize_writes_a_winner_within_the_drop_and_a_plot(demo, trained, shar
     trials = result.json["trials"]
     (winner,) = (trial for trial in trials if trial["chosen"])
     assert {trial["precision"] for trial in trials} == {"fp32", "int8"}
-    assert winner["proposals"] < trials[0]["proposals"] and len({tuple(x["input_size"]) for x in trials}) > 1
+    # Which one is the fastest depends on the clock.
+    passing = [x for x in trials if max(x["ap_drop"], x["confirmed_drop"] or 0) <= 8]
+    assert winner["milliseconds"] == min(x["milliseconds"] for x in passing)
+    assert min(x["proposals"] for x in passing) < trials[0]["proposals"]
+    assert len({tuple(x["input_size"]) for x in trials}) > 1
     drop = 100 * (demo.test.metrics.ap - workflows.evaluate(tmp_path / "m.onnx", trained.data, device="cpu").metrics.ap)
     assert drop == pytest.approx(winner["confirmed_drop"], abs=1e-3)
     assert drop <= 8

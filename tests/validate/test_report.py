@@ -71,6 +71,7 @@ def test_the_page_shows_the_fault_and_names_stay_text(trained, tmp_path, command
         assert text in found["text"]
 
 
+@pytest.mark.slow
 def test_the_page_does_not_grow_with_the_images(trained, tmp_path):
     for name, images in (("few", trained.images[:6]), ("many", trained.images * 10)):
         workflows.parity(trained.onnx, trained.onnx, data=images, report=tmp_path / f"{name}.html")

@@ -30,6 +30,7 @@ def test_the_onnx_file_scores_as_the_checkpoint_does(demo, trained, command):
         assert set(result["per_class"]) == {"circle", "square", "triangle"}
 
 
+@pytest.mark.slow
 def test_with_no_split_and_no_tensorrt_train_makes_one_and_skips_the_other(tmp_path, command, monkeypatch):
     monkeypatch.setattr(toolchain, "find_spec", lambda name: None)
     write_shapes(tmp_path / "data", {"pictures": 40})
