@@ -154,9 +154,14 @@ def doctor(
     parts = workflows.doctor()
     if not json:
         reports.show_doctor(parts)
+    elif not gpu:
+        reports.show_json(parts)
     if not gpu:
-        return reports.show_json(parts) if json else None
+        return
     with progress_bars() as progress:
         check = workflows.check_gpu(progress)
-    reports.show_json({"parts": parts, "gpu": check}) if json else reports.show_gpu_check(check)
+    if json:
+        reports.show_json({"parts": parts, "gpu": check})
+    else:
+        reports.show_gpu_check(check)
     raise Exit(EXIT_STATUS[check.verdict])

@@ -18,7 +18,7 @@ from deploy_rcnn.folders import spread
 from deploy_rcnn.precision.reduction import Reduction
 from deploy_rcnn.preprocess import ImageSource, load_image
 from deploy_rcnn.progress import Progress
-from deploy_rcnn.runtime.engine_file import Engine, write_engine
+from deploy_rcnn.runtime.engine_file import write_engine
 from deploy_rcnn.runtime.onnx_file import description_of
 from deploy_rcnn.validate.comparison import Comparison
 
@@ -78,8 +78,8 @@ def build_engine(
     kept = best.engine.description.lowering
     if precision == "int8" and best.milliseconds:
         attempts += _beside_fp16(job, kept, best.milliseconds, reduction, progress)
-    found = {"library": str(job.toolchain), "check": best.check, "attempts": tuple(attempts)}
-    return Built(job.output, kept, precision=precision, **found, **vars(job.shapes))  # type: ignore[arg-type]
+    built = Built(job.output, kept, precision=precision, library=str(job.toolchain), **vars(job.shapes))
+    return replace(built, check=best.check, attempts=tuple(attempts))
 
 
 def _lowerings(job: BuildJob, asked: str | None) -> list[str]:
@@ -117,7 +117,7 @@ def _through_gate(candidate: Candidate, reduction: Reduction) -> Candidate:
         f"The {built.lowering} engine", built.model.precision, candidate.ap_drop.points, candidate.ap_drop.margin
     )
     scored = replace(built, model=replace(built.model, ap_drop=drop))
-    return replace(candidate, engine=Engine(candidate.engine.path, candidate.engine.plan, scored))
+    return replace(candidate, engine=replace(candidate.engine, description=scored))
 
 
 def _beside_fp16(

@@ -11,20 +11,11 @@ from deploy_rcnn.description import FORMAT_VERSION, Description, parse_stored
 from deploy_rcnn.errors import UserError, require_file
 from deploy_rcnn.files import sha256, write_files
 from deploy_rcnn.runtime.cuda import Gpu
-from deploy_rcnn.runtime.installation import TENSORRT, TENSORRT_RTX, find_installation
+from deploy_rcnn.runtime.installation import TENSORRT, TENSORRT_RTX
 from deploy_rcnn.text_files import MAX_TEXT_BYTES, read_limited
 
 LIBRARY_NAMES = {TENSORRT: "TensorRT", TENSORRT_RTX: "TensorRT-RTX"}
 
-
-class _InstallCommands:
-    """Worked out when one is looked up, since it depends on the driver."""
-
-    def __getitem__(self, library: str) -> str:
-        return find_installation().install_command(library)
-
-
-INSTALL_COMMANDS = _InstallCommands()
 
 Shape = tuple[int, ...]
 SIZE_STEP = 32

@@ -12,8 +12,9 @@ from deploy_rcnn import contract
 from deploy_rcnn.errors import UserError, require
 from deploy_rcnn.runtime.backend import Arrays, Backend
 from deploy_rcnn.runtime.cuda import Gpu, find_gpu
-from deploy_rcnn.runtime.engine_file import INSTALL_COMMANDS, LIBRARY_NAMES, Engine, Shape, Shapes
+from deploy_rcnn.runtime.engine_file import LIBRARY_NAMES, Engine, Shape, Shapes
 from deploy_rcnn.runtime.feeder import Feeder, Program
+from deploy_rcnn.runtime.installation import find_installation
 from deploy_rcnn.runtime.loaded_engine import CannotLoad, InputShapes, LoadedEngine
 
 
@@ -68,7 +69,7 @@ class TensorRTBackend(Backend):
         """`stages` is for an engine that was built with the stages as outputs."""
         self.built = built = engine.description
         super().__init__(built.model, stages, built.batch, built.shapes.accepted_sizes)
-        trt: Any = require(built.library, f"Running {engine.path}", INSTALL_COMMANDS[built.library])
+        trt: Any = require(built.library, f"Running {engine.path}", find_installation().install_command(built.library))
         if (gpu := find_gpu()) is None:
             raise UserError(
                 f"Running {engine.path} needs an NVIDIA GPU, and none is usable here. {engine.onnx_path} runs on a CPU."

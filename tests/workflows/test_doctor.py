@@ -12,7 +12,7 @@ import pytest
 
 from deploy_rcnn.engine import toolchain
 from deploy_rcnn.errors import UserError
-from deploy_rcnn.runtime import engine_file, installation, onnx_runtime
+from deploy_rcnn.runtime import installation, onnx_runtime
 from deploy_rcnn.runtime.cuda import Gpu, find_gpu
 from deploy_rcnn.runtime.installation import Installation
 from deploy_rcnn.workflows import diagnosing
@@ -84,9 +84,8 @@ def test_each_mismatch_and_no_other_gets_the_line_that_mends_it(name):
         ),
     ],
 )
-def test_an_install_hint_names_the_build_for_the_driver(found, library, command, monkeypatch):
-    monkeypatch.setattr(engine_file, "find_installation", lambda: found)
-    assert engine_file.INSTALL_COMMANDS[library] == command
+def test_an_install_hint_names_the_build_for_the_driver(found, library, command):
+    assert found.install_command(library) == command
 
 
 @on_linux
